@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+TRITON := triton==3.6.0; sys_platform == "linux"
+
+export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+.PHONY: test lint demo
+
+test: $(READY)
+	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py $(ARGS)
+
+# A GPU build of torch brings its own Triton. A CPU build needs one for the kernel tests.
+$(READY): requirements-dev.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r requirements-dev.txt
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(BIN)/python -m pip install '$(TRITON)'
+	touch $@
