@@ -1,0 +1,1 @@
+"""Floor, peers and tokenloss, interleaved in one process: `python -m benchmarks --help`."""

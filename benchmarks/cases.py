@@ -1,0 +1,95 @@
+"""Every case, with its target. To add one, write its problem in `problems.py` and a line here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch
+
+from benchmarks import problems
+from benchmarks.inputs import (
+    BIG_VOCABULARY,
+    CPU,
+    GPT2,
+    LOGITS_32K,
+    LOGITS_128K,
+    LONG,
+    NARROW,
+    WIDE,
+    Shape,
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    shape: Shape
+    problem: Callable[[Shape], problems.Problem]
+    ratio: float | str | None  # the most time: a multiple of the floor, or a peer's name
+    gib: float | None = None  # the highest peak above the inputs, returned gradients included
+    error: dict[str, float] = field(default_factory=dict)
+    without: tuple[str, ...] = ()  # peers that would not fit on the card
+
+
+def _cross_entropy(name, shape, ratio, gib=None, **options):
+    return Case(f"ce/{name}", shape, partial(problems.cross_entropy, **options), ratio, gib)
+
+
+def _headline(name, shape, ratio, gib, without=()):
+    error = {"dH": 4e-3, "dW": 4e-3}
+    return Case(f"ce/{name}", shape, problems.cross_entropy, ratio, gib, error, without)
+
+
+def _logprobs(name, shape, ratio, gib, grad):
+    problem = partial(problems.logprobs, grad=grad)
+    return Case(f"logprobs/{name}", shape, problem, ratio, gib, {"value": 2e-4})
+
+
+def _divergence(kind, wide_ratio, narrow_ratio):
+    problem = partial(problems.divergence, kind=kind)
+    yield Case(f"distill/{kind}-wide", WIDE, problem, wide_ratio, 2.6)
+    yield Case(f"distill/{kind}-narrow", NARROW, problem, narrow_ratio, 2.0)
+
+
+def _dense(name, shape, one_kernel_ratio):
+    nothing = 0.01  # a few numbers for each token
+    one_gradient = round(shape.tokens * shape.classes * shape.dtype.itemsize / 2**30 + nothing, 2)
+    yield Case(
+        f"dense/one-kernel-{name}", shape, problems.dense_one_kernel, one_kernel_ratio, one_gradient
+    )
+    yield Case(f"dense/autograd-{name}", shape, problems.dense, 1.35, one_gradient)
+    yield Case(f"dense/forward-{name}", shape, partial(problems.dense, grad=False), 0.52, nothing)
+    yield Case(f"dense/overwrite-{name}", shape, problems.dense_overwritten, None, nothing)
+
+
+CASES = [
+    _headline("wide", WIDE, 1.03, 2.2),
+    _headline("narrow", NARROW, 1.05, 1.6),
+    _headline("big-vocabulary", BIG_VOCABULARY, 1.03, 2.3),
+    _headline("long", LONG, 1.05, 3.4, without=("eager",)),
+    _cross_entropy("softcap", BIG_VOCABULARY, 1.08, softcap=30.0),
+    Case("ce/extras", WIDE, problems.cross_entropy_with_extras, 1.08),
+    _cross_entropy("smoothing", WIDE, 1.20, label_smoothing=0.1),
+    _cross_entropy("fp16", replace(WIDE, dtype=torch.float16), 1.20),
+    _cross_entropy("half-masked", WIDE, 0.56, masked=True),
+    _cross_entropy("frozen", WIDE, 1.05, frozen=True),
+    _cross_entropy("gpt2", GPT2, "compile"),
+    _cross_entropy("few-tokens", replace(WIDE, tokens=512), "compile"),
+    _cross_entropy("budget", WIDE, 1.45, 1.4, memory_budget="384MiB"),
+    _logprobs("no-grad-wide", WIDE, 1.07, 0.1, grad=False),
+    _logprobs("no-grad-narrow", NARROW, 1.10, 0.1, grad=False),
+    _logprobs("grad-wide", WIDE, 1.05, 3.3, grad=True),
+    _logprobs("grad-narrow", NARROW, 1.55, 1.6, grad=True),
+    Case("policy/wide", WIDE, problems.policy, 1.06, 2.2),
+    Case("policy/narrow", NARROW, problems.policy, 1.15, 1.6),
+    Case("policy/entropy", WIDE, partial(problems.policy, entropy_coef=0.01), 1.20),
+    *_divergence("kl", 1.12, 1.35),
+    *_divergence("reverse-kl", 1.12, 1.35),
+    *_divergence("jsd", 1.25, 1.65),
+    *_divergence("total-variation", 1.25, 1.65),
+    Case("distill/top-k", WIDE, problems.top_k_divergence, 1.15),
+    *_dense("128k", LOGITS_128K, 1.14),
+    *_dense("32k", LOGITS_32K, 1.05),
+    Case("dense/soft", replace(LOGITS_32K, tokens=8_192), problems.dense_soft, 1.35),
+    Case("cpu", CPU, problems.cross_entropy, 1.10, round(200 / 1024, 3)),
+]

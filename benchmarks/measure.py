@@ -1,0 +1,101 @@
+"""Measures one case, and sets the result against its target."""
+
+import gc
+import traceback
+
+import torch
+
+from benchmarks.problems import OURS
+from tokenloss._measure import GIB, ROUND_MS, errors, median_ms, peak_bytes
+
+FLOOR = "floor"
+METHOD = (
+    f"After warm-up, contenders take turns in a rotating order; a turn is about {ROUND_MS} ms of "
+    "back-to-back calls, between CUDA events on a GPU. ms is the median over the rounds, and ratio "
+    "divides it by the floor's in the same run. gib is the allocator's peak above the inputs, "
+    "returned gradients included. Errors are against the plain formula in twice the precision: "
+    "mean absolute for the value, relative in norm for gradients."
+)
+
+
+def release_memory():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def attempt(name, call):
+    """The dictionary that `call` returns, or one that says why it returned none."""
+    try:
+        return call()
+    except ModuleNotFoundError as error:
+        status = f"not installed: {error.name}"
+    except Exception as error:  # whatever one contender raises, the others still run
+        if name == OURS:
+            traceback.print_exc()
+        first_line = str(error).strip().partition("\n")[0]
+        status = f"raises {type(error).__name__}: {first_line[:160]}"
+    release_memory()
+    return {"status": status}
+
+
+def measure(contenders, floor, exact, device, rounds):
+    """Time, peak memory and, given the `exact` results, errors: one entry for each contender."""
+
+    def first_calls(call):
+        found = errors(call(), exact)
+        return {"gib": round(peak_bytes(call, device) / GIB, 3), "error": found}
+
+    results = {
+        name: attempt(name, lambda call=call: first_calls(call))
+        for name, call in contenders.items()
+    }
+    floor()
+    times = None
+    while times is None:
+        working = {name: call for name, call in contenders.items() if "status" not in results[name]}
+        try:
+            times = median_ms({FLOOR: floor, **working}, device, rounds)
+        except torch.OutOfMemoryError:  # what only just fitted may not, among the others
+            results[max(working, key=lambda name: results[name]["gib"])] = {
+                "status": "out of memory"
+            }
+    for name, milliseconds in times.items():
+        timing = {"ms": round(milliseconds, 3), "ratio": round(milliseconds / times[FLOOR], 3)}
+        results[name] = timing | results.get(name, {})
+    return {FLOOR: results.pop(FLOOR), **results}
+
+
+def verdict(case, results):
+    """Which of its targets tokenloss missed, and which this run could not judge."""
+    ours = results[OURS]
+    limit = results.get(case.ratio, {}).get("ratio") if isinstance(case.ratio, str) else case.ratio
+    checks = {"time": (ours["ratio"], limit), "memory": (ours["gib"], case.gib)}
+    checks |= {f"{name} error": (ours["error"][name], most) for name, most in case.error.items()}
+    return {
+        # Written so that a NaN misses.
+        "missed": [
+            what for what, (got, most) in checks.items() if not (most is None or got <= most)
+        ],
+        "unjudged": ["time"] if case.ratio and limit is None else [],
+    }
+
+
+def top_kernels(call, device, count=14):
+    """The kernels that take the longest in one call, as (milliseconds, launches, name)."""
+    on_gpu = device.type == "cuda"
+    activity = torch.profiler.ProfilerActivity
+    with torch.profiler.profile(activities=[activity.CUDA if on_gpu else activity.CPU]) as profile:
+        call()
+        if on_gpu:
+            torch.cuda.synchronize(device)
+    kernels = [
+        (
+            (event.self_device_time_total if on_gpu else event.self_cpu_time_total) / 1000,
+            event.count,
+            event.key,
+        )
+        for event in profile.key_averages()
+    ]
+    kernels = sorted((kernel for kernel in kernels if kernel[0] > 0), reverse=True)
+    total = sum(kernel[0] for kernel in kernels), sum(kernel[1] for kernel in kernels), "in all"
+    return [*kernels[:count], total]
