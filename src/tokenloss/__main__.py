@@ -1,0 +1,120 @@
+"""Time, peak memory and error of cross-entropy from a head, beside plain PyTorch's."""
+
+import argparse
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import tokenloss
+from tokenloss import _measure
+from tokenloss._measure import GIB
+
+Result = TypeVar("Result")
+
+# Tokens, hidden width and vocabulary, like Llama 3.2 1B's on a GPU and SmolLM2 135M's on a CPU.
+_DEFAULTS = {"cuda": (8192, 2048, 128_256), "cpu": (1024, 576, 49_152)}
+_COLUMNS = "{:<10}{:>12}{:>14}{:>12}{:>12}{:>12}"
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"got {text!r}; give a whole number above 0, such as 4096")
+    return int(text)
+
+
+def _host_bytes() -> float:
+    if sys.platform == "win32":
+        return float("inf")
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _if_it_fits(call: Callable[[], Result], device: torch.device, needs: int) -> Result | None:
+    """What `call` returns, or None if the device has too little memory for about `needs` bytes."""
+    # A CPU cannot be left to find out: the system would swap, or kill the process.
+    if device.type == "cpu" and needs > _host_bytes() / 2:
+        return None
+    try:
+        return call()
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            return None
+        raise
+
+
+def _compare(hidden: Tensor, weight: Tensor, target: Tensor) -> Iterator[str]:
+    """One line of the table for PyTorch, and one for tokenloss."""
+    device, tokens, classes = hidden.device, len(hidden), len(weight)
+    inputs = {"dH": hidden.requires_grad_(), "dW": weight.requires_grad_()}
+    loss_scale = torch.tensor(1024.0 if hidden.dtype == torch.float16 else 1.0, device=device)
+
+    def plain(hidden: Tensor, weight: Tensor, rows: slice = slice(None)) -> Tensor:
+        logits = F.linear(hidden, weight).to(torch.promote_types(hidden.dtype, torch.float32))
+        return F.cross_entropy(logits, target[rows], reduction="sum") / tokens
+
+    def ours(hidden: Tensor, weight: Tensor) -> Tensor:
+        return tokenloss.cross_entropy(tokenloss.linear(hidden, weight), target)
+
+    input_bytes = hidden.nbytes + weight.nbytes
+    reference = functools.partial(_measure.reference, plain, inputs, classes, loss_scale)
+    exact = _if_it_fits(reference, device, 6 * input_bytes) or {}
+
+    def cells(loss: Callable[..., Tensor]) -> list[str]:
+        call = functools.partial(_measure.value_and_gradients, loss, inputs, loss_scale)
+        errors = _measure.errors(call(), exact)
+        peak = _measure.peak_bytes(call, device)
+        milliseconds = _measure.median_ms({"": call}, device, rounds=3)[""]
+        return [
+            f"{milliseconds:,.1f} ms",
+            f"{peak / 2**20:,.1f} MiB",
+            *(f"{errors[name]:.1e}" if errors else "-" for name in ("value", *inputs)),
+        ]
+
+    # PyTorch holds three fp32 copies of the logits.
+    for name, loss, held in (("PyTorch", plain, 12 * tokens * classes), ("tokenloss", ours, 0)):
+        row = _if_it_fits(functools.partial(cells, loss), device, held + input_bytes)
+        yield _COLUMNS.format(name, *row) if row else f"{name:<10}  out of memory"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Parse the command line and print the table."""
+    device, dtype = _measure.training_setup()
+    parser = argparse.ArgumentParser(
+        "python -m tokenloss",
+        description=__doc__,
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    tokens, width, classes = _DEFAULTS[device.type]
+    add = functools.partial(parser.add_argument, type=_positive)
+    add("--tokens", default=tokens, metavar="N", help="tokens in a batch")
+    add("--hidden", default=width, metavar="H", help="width of the hidden states")
+    add("--vocab", default=classes, metavar="V", help="classes in the vocabulary")
+    arguments = parser.parse_args(argv)
+    tokens, width, classes = arguments.tokens, arguments.hidden, arguments.vocab
+    if not 2 <= classes <= 2**24:  # the most that torch.multinomial draws targets from
+        parser.error(f"argument --vocab: got {classes}; give a number from 2 to {2**24}")
+
+    input_bytes = (tokens + classes) * width * dtype.itemsize
+    make_head = functools.partial(_measure.realistic_head, tokens, width, classes, dtype, device)
+    head = _if_it_fits(make_head, device, input_bytes)
+    if head is None:
+        parser.error(
+            f"the inputs alone ({input_bytes / GIB:,.1f} GiB) do not fit in memory; "
+            "lower --tokens, --hidden or --vocab"
+        )
+    print(f"Cross-entropy, forward and backward: {tokens:,} tokens, width {width:,}, ", end="")
+    print(f"{classes:,} classes\n{_measure.device_name(device)}, {dtype}\n")
+    print(_COLUMNS.format("", "time", "peak memory", "loss error", "dH error", "dW error"))
+    for line in _compare(*head):
+        print(line, flush=True)
+    print("\nMemory is above the inputs, and includes the gradients dH (hidden) and dW (weight).")
+    print("Errors are against twice the precision: absolute for the loss, else relative.")
+
+
+if __name__ == "__main__":
+    main()
