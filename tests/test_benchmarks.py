@@ -1,0 +1,64 @@
+"""The benchmarks run, and compare like with like. Their timings are not tested."""
+
+import json
+
+import pytest
+import torch
+
+from benchmarks import measure
+from benchmarks.__main__ import main
+from benchmarks.cases import CASES
+
+CPU = torch.device("cpu")
+
+
+def run(out, *flags):
+    assert main(["--tiny", "--rounds", "1", "--out", str(out), *flags]) == 0
+    return json.loads(out.read_text())["cases"]
+
+
+@pytest.fixture(autouse=True)
+def single_calls(monkeypatch):
+    monkeypatch.setattr("tokenloss._measure.ROUND_MS", 0)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_ours_computes_what_the_plain_formula_does(case, tmp_path):
+    cases = run(tmp_path / "out.json", "--only", f"^{case.name}$", "--peers", "none", "--check")
+    results = cases[case.name]["contenders"]
+    assert list(results) == ["floor", "tokenloss"]
+    assert results["floor"]["ratio"] == 1
+    # A different loss would be off by far more than the inputs' rounding.
+    assert max(results["tokenloss"]["error"].values()) < 8 * torch.finfo(case.shape.dtype).eps
+
+
+def test_runs_merge_into_one_file(tmp_path):
+    out = tmp_path / "out.json"
+    run(out, "--only", "^cpu$", "--peers", "eager")
+    cases = run(out, "--only", "^cpu$|ce/gpt2", "--peers", "none", "--profile")
+    assert set(cases["cpu"]["contenders"]) == {"floor", "tokenloss", "eager"}
+    assert cases["ce/gpt2"]["contenders"]["tokenloss"]["unjudged"] == ["time"]
+
+
+def test_cold_call_runs_in_its_own_process(tmp_path):
+    result = run(tmp_path / "out.json", "--only", "cold")["cold"]["contenders"]["tokenloss"]
+    assert list(result["kernels_by_new_token_count"].values()) == [[]] * 4
+
+
+def test_peers_that_cannot_run_are_listed():
+    def missing():
+        raise ModuleNotFoundError(name="quack")
+
+    def refusing():
+        raise ValueError("odd width\nand more")
+
+    contenders = {"missing": missing, "refusing": refusing, "working": dict}
+    results = measure.measure(contenders, dict, {}, CPU, rounds=1)
+    assert results["missing"] == {"status": "not installed: quack"}
+    assert results["refusing"] == {"status": "raises ValueError: odd width"}
+    assert "ratio" in results["working"]
+
+
+def test_a_nan_error_misses_its_target():
+    ours = {"ratio": 9.0, "gib": 0.0, "error": {"dH": float("nan"), "dW": 0.0}}
+    assert measure.verdict(CASES[0], {"tokenloss": ours})["missed"] == ["time", "dH error"]
