@@ -1,0 +1,59 @@
+"""Library matmuls that sum in fp32, whatever the dtypes and the device."""
+
+import functools
+import itertools
+
+import torch
+from torch import Tensor
+
+from tokenloss.backends.protocol import precise
+
+
+@functools.cache
+def has_mixed_matmul(device: torch.device) -> bool:
+    """Whether `torch.mm` takes 16-bit operands to an fp32 result on this device."""
+    if device.type != "cuda":
+        return False
+    probe = torch.empty(16, 16, dtype=torch.bfloat16, device=device)
+    try:
+        torch.mm(probe, probe, out_dtype=torch.float32)
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_native(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether `multiply` takes operands of `dtype` without temporaries."""
+    return dtype.itemsize > 2 or has_mixed_matmul(device)
+
+
+def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool, tile: int) -> None:
+    """Write or add `left @ right` to `out`.
+
+    Where the library has no such product, squares of side `tile` are upcast one at a time. On a
+    CPU without bf16 units that is also far faster than a bf16 matmul.
+    """
+    dtype = left.dtype
+    if (
+        right.dtype == dtype
+        and out.dtype in (dtype, precise(dtype))
+        and is_native(dtype, out.device)
+    ):
+        wider: dict = {} if out.dtype == dtype else {"out_dtype": out.dtype}
+        if add:
+            torch.addmm(out, left, right, out=out, **wider)
+        else:
+            torch.mm(left, right, out=out, **wider)
+        return
+
+    def cuts(size: int) -> list[slice]:
+        return [slice(start, start + tile) for start in range(0, size, tile)]
+
+    dtype = precise(out.dtype)
+    for rows, columns in itertools.product(cuts(out.shape[0]), cuts(out.shape[1])):
+        square = out[rows, columns]
+        total = square.to(dtype) if add else torch.zeros_like(square, dtype=dtype)
+        for inner in cuts(left.shape[1]):
+            operands = left[rows, inner].to(dtype), right[inner, columns].to(dtype)
+            torch.addmm(total, *operands, out=total)
+        square.copy_(total)

@@ -1,0 +1,154 @@
+"""What the engine and a backend say to each other.
+
+These are named tuples so that the engine can slice them by token, autograd can save them, and
+Triton kernels can take them whole.
+"""
+
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+Form = Literal["logits", "offsets", "exponentials", "unstored"]
+"""How a block holds its numbers.
+
+- logits: as the caller or a library matmul left them, before bias, scale, softcap and temperature.
+- offsets: finished logits in fp16, less a base for each tile of classes.
+- exponentials: `exp(logit - shift)` in bf16, which is the gradient up to a factor per row.
+- unstored: not at all. Only statistics come out of the matmul.
+"""
+
+TILE = 128
+"""Classes that share one base in a block of offsets."""
+
+
+class Source(NamedTuple):
+    """The recipe `scale * (inputs @ weight.T + u @ b.T + bias)`, then the softcap.
+
+    Without a weight, `inputs` are logits that already exist.
+    """
+
+    inputs: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    u: Tensor | None
+    b: Tensor | None
+    scale: float
+    softcap: float | None
+    classes: int  # rows of the weight, or columns of the logits, that are not padding
+    dtype: torch.dtype  # of the matmul's operands
+    class_weight: Tensor | None = None  # for `Stats.weighted_logit`
+
+
+class Rows(NamedTuple):
+    """What is known of each token beforehand. The target and the ids name distinct classes."""
+
+    live: Tensor | None = None
+    target: Tensor | None = None
+    temperature: Tensor | None = None
+    ids: Tensor | None = None  # [tokens, K], -1 for padding
+
+
+class Stats(NamedTuple):
+    """A few numbers for each token, or the slopes of a loss with respect to them."""
+
+    logprob: Tensor | None = None
+    logsumexp: Tensor | None = None
+    entropy: Tensor | None = None
+    mean_logit: Tensor | None = None
+    weighted_logit: Tensor | None = None  # the mean of class_weight * logit
+    id_logprobs: Tensor | None = None
+    rest_logprob: Tensor | None = None  # of all classes but the target and the ids
+    divergence: Tensor | None = None
+    argmax: Tensor | None = None
+    # The rest is for the gradient. logsumexp is split in two so that large logits lose no digits.
+    shift: Tensor | None = None
+    log_total: Tensor | None = None
+    teacher_shift: Tensor | None = None
+    teacher_log_total: Tensor | None = None
+    total_pull: Tensor | None = None  # see `divergences.terms`
+
+    def of_teacher(self) -> "Stats":
+        return Stats(shift=self.teacher_shift, log_total=self.teacher_log_total)
+
+
+class Divergence(NamedTuple):
+    """How two distributions are compared. With "soft" the teacher holds probabilities."""
+
+    kind: Literal["soft", "forward", "reverse", "jensen_shannon", "total_variation"]
+    beta: float = 0.5
+
+
+class Block(NamedTuple):
+    """Logits, or their gradient, for some tokens and a run of classes."""
+
+    form: Form
+    values: Tensor  # [rows, columns]; columns past `classes` are padding
+    classes: int
+    vocab: int  # classes in all blocks together
+    first: int = 0  # the class of column 0
+    index: Tensor | None = None  # each token's row of `values`, when they are not in order
+    tops: Tensor | None = None  # for offsets: the largest logit of each tile
+    scale: float = 1.0
+    softcap: float | None = None
+    bias: Tensor | None = None
+    class_weight: Tensor | None = None
+    measured: bool = False  # its statistics came out of the matmul
+
+
+class Backend(Protocol):
+    """Computes one block at a time. Masked rows give zeros, and a bad target or id gives NaN."""
+
+    name: str
+    rounded_sums: int
+    """How many chunks may be summed straight into a 16-bit weight gradient."""
+
+    def temporaries(self, paired: bool) -> int:
+        """How many float tensors of the block's size `sweep` or `compare` may allocate."""
+
+    def fuses(self, head: Source) -> bool:
+        """Whether `project` can write this head's logits in the forms other than "logits"."""
+
+    def gradient_dtype(self, head: Source) -> torch.dtype:
+        """The dtype in which the logits' gradient enters this head's matmuls."""
+
+    def project(self, head: Source, rows: Rows, block: Block, stats: Stats, measure: bool) -> None:
+        """Fill `block` with a fused matmul. `stats` is written if `measure`, and read if not."""
+
+    def sweep(
+        self,
+        block: Block,
+        rows: Rows,
+        stats: Stats,
+        measure: bool,
+        slopes: Stats | None = None,
+        out: Block | None = None,
+    ) -> Tensor | None:
+        """Fill `stats` if `measure`; then, given `slopes`, write the gradient to `out`.
+
+        `out` may share the block's memory. The result, if any, is a factor for each of its rows.
+        """
+
+    def compare(
+        self,
+        block: Block,
+        teacher: Block,
+        divergence: Divergence,
+        rows: Rows,
+        stats: Stats,
+        measure: bool,
+        slopes: Stats | None = None,
+        out: Block | None = None,
+    ) -> None:
+        """`sweep` for two distributions."""
+
+    def draw(self, block: Block, rows: Rows, generator: torch.Generator | None) -> Tensor:
+        """A column of each row, drawn from its softmax."""
+
+    def scale_rows(self, values: Tensor, factor: Tensor, out: Tensor) -> None:
+        """`out = factor * values`, for a 0-d factor or one per row. `out` may be `values`."""
+
+
+def precise(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which numbers of `dtype` are summed and reported."""
+    return torch.float64 if dtype == torch.float64 else torch.float32

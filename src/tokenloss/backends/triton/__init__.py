@@ -1,0 +1,74 @@
+"""The Triton backend: a file for each kernel, and here, what runs where."""
+
+import torch
+from torch import Tensor
+
+from tokenloss.backends.protocol import Block, Rows, Source, Stats
+from tokenloss.backends.triton import compare, draw, project, scale, seal, sweep
+from tokenloss.backends.triton.numerics import INTERPRETED
+
+# What the fused matmul's tiles take. Cards with less, or without a tensor memory accelerator, run
+# a library matmul and the row kernels.
+_FUSED_SHARED_MEMORY = 227 * 1024
+
+
+def obstacle(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str | None:
+    """Why the kernels cannot run, if they cannot."""
+    if torch.float64 in dtypes:
+        return "the kernels do not take float64"
+    if INTERPRETED:
+        return None
+    if device.type != "cuda":
+        return f"the tensors are on {device}, not on a GPU"
+    if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
+        return "the kernels need compute capability 8.0 or more"
+    return None
+
+
+class TritonBackend:
+    name = "triton"
+    rounded_sums = 4  # at eight, the error passes eager PyTorch's
+
+    compare = staticmethod(compare.compare)
+    draw = staticmethod(draw.draw)
+
+    def __init__(self, device: torch.device) -> None:
+        self.cores, self.has_fused_matmul = 3, True  # for the interpreter
+        if device.type == "cuda":
+            card = torch.cuda.get_device_properties(device)
+            self.cores = card.multi_processor_count
+            self.has_fused_matmul = (
+                torch.version.hip is None
+                and card.major >= 9
+                and card.shared_memory_per_block_optin >= _FUSED_SHARED_MEMORY
+            )
+
+    def temporaries(self, paired: bool) -> int:
+        return 0
+
+    def fuses(self, head: Source) -> bool:
+        aligned = head.inputs.shape[-1] % 8 == 0
+        return self.has_fused_matmul and head.dtype.itemsize == 2 and aligned
+
+    def gradient_dtype(self, head: Source) -> torch.dtype:
+        return head.dtype
+
+    def project(self, head: Source, rows: Rows, block: Block, stats: Stats, measure: bool) -> None:
+        project.project(head, rows, block, stats, measure, self.cores)
+
+    def sweep(
+        self,
+        block: Block,
+        rows: Rows,
+        stats: Stats,
+        measure: bool,
+        slopes: Stats | None = None,
+        out: Block | None = None,
+    ) -> Tensor | None:
+        if block.form == "exponentials" and slopes is not None:
+            return seal.seal(block, rows, stats, slopes)
+        sweep.sweep(block, rows, stats, measure, slopes, out)
+        return None
+
+    def scale_rows(self, values: Tensor, factor: Tensor, out: Tensor) -> None:
+        scale.scale_rows(values, factor, out, self.cores)

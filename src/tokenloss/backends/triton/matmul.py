@@ -1,0 +1,225 @@
+"""The head's matmul, whose epilogue works on the fp32 accumulator: no logit is rounded to bf16.
+
+Each tile of classes leaves partial sums, in an order that does not depend on the other tokens.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tokenloss.backends import protocol
+from tokenloss.backends.protocol import Block, Rows, Source
+from tokenloss.backends.triton.numerics import (
+    INF,
+    LN2,
+    LOG2E,
+    coarse_tanh,
+    dot,
+    finite_gap,
+    narrow,
+)
+from tokenloss.backends.triton.views import TILE, offset_base, view_of
+
+ROWS, TILES, DEPTH, GROUP, WARPS, STAGES, PER_CORE = 128, 2, 64, 16, 8, 4, 1
+
+
+class Partials(NamedTuple):
+    """`[tokens, tiles]`: each tile's part of a row's statistics, the target left out."""
+
+    sums: Tensor | None = None  # of exp(logit - shift); without a shift, of exp(logit - top)
+    tops: Tensor | None = None
+    moments: Tensor | None = None
+    totals: Tensor | None = None
+    weighted: Tensor | None = None
+    best: Tensor | None = None
+
+
+class LowRank(NamedTuple):
+    u: Tensor
+    b: Tensor
+    rank: int
+
+
+def low_rank_of(head: Source) -> LowRank | None:
+    return None if head.u is None else LowRank(head.u, head.b, head.u.shape[1])
+
+
+def matmul(
+    head: Source,
+    rows: Rows,
+    block: Block,
+    shifts: Tensor | None,
+    partials: Partials,
+    cores: int,
+    span: Tensor | None = None,
+    redo: bool = False,
+) -> None:
+    """Fill `block` and `partials`. With `redo`, only for the rows in `span` (see `project`)."""
+    (tokens, width), tile = head.inputs.shape, protocol.TILE
+    low_rank, out = low_rank_of(head), None
+    if block.form != "unstored":
+        out = TensorDescriptor(
+            block.values, [tokens, block.classes], block.values.stride(), [ROWS, tile]
+        )
+    tiles = -(-tokens // ROWS) * -(-block.classes // (TILES * tile))
+    _matmul[(min(tiles, cores * PER_CORE),)](
+        TensorDescriptor.from_tensor(head.inputs, [ROWS, DEPTH]),
+        TensorDescriptor.from_tensor(head.weight, [TILES * tile, DEPTH]),
+        out,
+        view_of(block),
+        low_rank,
+        rows,
+        shifts,
+        partials,
+        span,
+        int(redo),
+        tokens,
+        WIDTH=width,
+        RANK=low_rank.rank if low_rank else 0,
+        FORM=block.form,
+        RAGGED=block.classes % tile != 0,
+        ROWS=ROWS,
+        TILES=TILES,
+        DEPTH=DEPTH,
+        GROUP=GROUP,
+        num_warps=WARPS,
+        num_stages=STAGES - (low_rank is not None),  # its operands need shared memory too
+        enable_fp_fusion=False,  # so that every variant rounds alike
+    )
+
+
+@triton.jit(do_not_specialize=["redo", "tokens"])
+def _matmul(
+    inputs,
+    weight,
+    out,
+    view,
+    low_rank,
+    rows,
+    shifts,
+    partials,
+    span,
+    redo,
+    tokens,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    FORM: tl.constexpr,
+    RAGGED: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+):
+    begin, end = 0, tokens
+    if span is not None:
+        begin = tl.where(redo != 0, tokens - tl.load(span), 0)
+        end = tl.where(redo != 0, tl.load(span + 1), tokens)
+    begin = begin // ROWS
+    down, across = tl.maximum(tl.cdiv(end, ROWS) - begin, 0), tl.cdiv(view.classes, TILES * TILE)
+
+    # Programs persist, and the two loops are one pipeline: a tile loads during the last's epilogue.
+    for job in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+        # A group of row tiles walks the classes together, so that they share the weight in L2.
+        group = job // (GROUP * across) * GROUP
+        height, place = tl.minimum(down - group, GROUP), job % (GROUP * across)
+        top_row, left = (begin + group + place % height) * ROWS, place // height * (TILES * TILE)
+
+        total = tl.zeros((ROWS, TILES * TILE), tl.float32)
+        for depth in range(0, WIDTH, DEPTH):
+            total = dot(inputs.load([top_row, depth]), weight.load([left, depth]).T, total)
+        row = top_row + tl.arange(0, ROWS)
+        if low_rank is not None:
+            total = _add_low_rank(total, low_rank, row, tokens, left, view.classes, RANK)
+
+        shift, target, coldness = _row_inputs(view, rows, shifts, row, tokens)
+        shared = view, rows, partials, row, tokens, top_row, shift, target, coldness
+        if TILES == 2:
+            halves = total.reshape(ROWS, 2, TILE).permute(0, 2, 1).split()
+            _epilogue(halves[0], left, out, shifts, shared, FORM, RAGGED)
+            _epilogue(halves[1], left + TILE, out, shifts, shared, FORM, RAGGED)
+        else:
+            _epilogue(total, left, out, shifts, shared, FORM, RAGGED)
+
+
+@triton.jit
+def _add_low_rank(total, low_rank, row, tokens, left, classes, RANK: tl.constexpr):
+    columns = left + tl.arange(0, total.shape[1])
+    for start in tl.static_range(0, RANK, 32):
+        ranks = start + tl.arange(0, 32)[None, :]
+        u_at = low_rank.u + row[:, None].to(tl.int64) * RANK + ranks
+        b_at = low_rank.b + columns[:, None].to(tl.int64) * RANK + ranks
+        u = tl.load(u_at, (row[:, None] < tokens) & (ranks < RANK), 0.0)
+        b = tl.load(b_at, (columns[:, None] < classes) & (ranks < RANK), 0.0)
+        total = dot(u, b.T, total)
+    return total
+
+
+@triton.jit
+def _row_inputs(view, rows, shifts, row, tokens):
+    shift, target, coldness = 0.0, 0, 1.0
+    if shifts is not None:
+        shift = tl.load(shifts + row, row < tokens, 0.0)
+        if rows.live is not None:  # a masked row's exponentials are all 0
+            shift = tl.where(tl.load(rows.live + row, row < tokens, False), shift, INF)
+    if rows.target is not None:
+        classes = tl.load(rows.target + row, row < tokens, -1) - view.first
+        target = tl.where((classes >= 0) & (classes < view.classes), classes, -1).to(tl.int32)
+    if rows.temperature is not None:
+        coldness = (1 / tl.load(rows.temperature + row, row < tokens, 1.0))[:, None]
+    return shift, target, coldness
+
+
+@triton.jit
+def _epilogue(logits, left, out, shifts, shared, FORM: tl.constexpr, RAGGED: tl.constexpr):
+    view, rows, partials, row, tokens, top_row, shift, target, coldness = shared
+    places = tl.arange(0, TILE)[None, :]
+    inside = left + places < view.classes
+    if view.bias is not None:
+        logits += tl.load(view.bias + left + places, inside, 0.0).to(tl.float32)
+    if view.scale is not None:
+        logits *= view.scale
+    if view.softcap is not None:
+        squashed = coarse_tanh(logits * (1 / view.softcap))
+        logits = squashed * view.softcap
+    if rows.temperature is not None:
+        logits *= coldness
+
+    tile = left // TILE
+    stored = (row < tokens) & (left < view.classes)
+    at = row.to(tl.int64) * tl.cdiv(view.classes, TILE) + tile
+    if partials.totals is not None:
+        tl.store(partials.totals + at, tl.sum(tl.where(inside, logits, 0.0), 1), stored)
+    if partials.weighted is not None:
+        weights = tl.load(view.class_weight + left + places, inside, 0.0)
+        tl.store(partials.weighted + at, tl.sum(logits * weights, 1), stored)
+    if RAGGED:
+        logits = tl.where(inside, logits, -INF)
+    if rows.target is not None:
+        logits = tl.where(places == (target - left)[:, None], -INF, logits)
+    top = tl.max(logits, 1)
+    if partials.tops is not None:
+        tl.store(partials.tops + at, top, stored)
+    if partials.best is not None:
+        best = tl.min(tl.where(logits == top[:, None], places, TILE), 1)
+        tl.store(partials.best + at, left + best, stored)
+
+    finite_top = tl.where(top == -INF, 0.0, top)
+    if FORM == "offsets":
+        tl.store(view.tops + row.to(tl.int64) * view.tops_stride + tile, top, stored)
+        out.store([top_row, left], (logits - offset_base(finite_top)[:, None]).to(tl.float16))
+    if shifts is None:
+        shift = finite_top
+    exponents = tl.fma(logits, LOG2E, (shift * -LOG2E)[:, None])
+    masses = tl.exp2(exponents)
+    if FORM == "exponentials":
+        if view.softcap is not None:
+            out.store([top_row, left], narrow(masses * (1 - squashed * squashed), tl.bfloat16))
+        else:
+            out.store([top_row, left], narrow(masses, tl.bfloat16))
+    if partials.sums is not None:
+        tl.store(partials.sums + at, tl.sum(masses, 1), stored)
+    if partials.moments is not None:
+        tl.store(partials.moments + at, LN2 * tl.sum(masses * finite_gap(exponents), 1), stored)

@@ -1,0 +1,166 @@
+"""Statistics straight from a head: the small kernels around the fused matmul.
+
+A row's shift is its target's logit, which one dot product gives before the matmul. The matmul's
+exponentials are then final as they leave the accumulator, and no softmax pass follows. A row whose
+largest logit is too far above its target's is done again, shifted by that logit.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from tokenloss.backends import protocol
+from tokenloss.backends.protocol import Block, Rows, Source, Stats
+from tokenloss.backends.triton.matmul import Partials, low_rank_of, matmul
+from tokenloss.backends.triton.numerics import INF, LOWEST, coarse_tanh, exp, finite_gap
+from tokenloss.backends.triton.statistics import blank, finish, is_live, put
+from tokenloss.backends.triton.views import TILE, coldness_of, view_of
+
+SAFE_RANGE = tl.constexpr(40.0)
+"""Nats above its shift that a logit may reach. bf16 would hold 88, but the row's factor, as small
+as the exponentials are large, must still survive being multiplied into the hidden state."""
+
+_STEP = tl.constexpr(1024)
+
+
+def project(
+    head: Source, rows: Rows, block: Block, stats: Stats, measure: bool, cores: int
+) -> None:
+    if not measure:
+        shifts = stats.shift if block.form == "exponentials" else None
+        matmul(head, Rows(rows.live, None, rows.temperature), block, shifts, Partials(), cores)
+        return
+
+    tokens, view = len(head.inputs), view_of(block)
+
+    def partial(wanted: object = True, dtype: torch.dtype = torch.float32) -> torch.Tensor | None:
+        shape = tokens, -(-block.classes // protocol.TILE)
+        return None if wanted is None else head.inputs.new_empty(shape, dtype=dtype)
+
+    partials = Partials(
+        sums=partial(),
+        tops=partial(),
+        moments=partial(stats.entropy),
+        totals=partial(stats.mean_logit),
+        weighted=partial(stats.weighted_logit),
+        best=partial(stats.argmax, torch.int32),
+    )
+    picked = None
+    if rows.target is None:
+        matmul(head, rows, block, None, partials, cores)
+    else:
+        picked, span = torch.empty_like(stats.shift), head.inputs.new_empty(2, dtype=torch.int32)
+        operands = head.inputs, head.inputs.stride(0), head.weight, *head.weight.stride()[:1]
+        width, low_rank = head.inputs.shape[1], low_rank_of(head)
+        _pick[(tokens,)](*operands, width, low_rank, view, rows, picked, stats.shift, span)
+        matmul(head, rows, block, stats.shift, partials, cores, span)
+        _guard[(tokens,)](view, rows, partials.tops, stats.shift, span, num_warps=2)
+        matmul(head, rows, block, stats.shift, partials, cores, span, redo=True)
+    _combine[(tokens,)](view, rows, stats, partials, picked, num_warps=2)
+
+
+@triton.jit
+def _dot(left, right, size):
+    total = tl.zeros((_STEP,), tl.float32)
+    for start in range(0, size, _STEP):
+        at = start + tl.arange(0, _STEP)
+        ours, theirs = tl.load(left + at, at < size, 0.0), tl.load(right + at, at < size, 0.0)
+        total += ours.to(tl.float32) * theirs.to(tl.float32)
+    return tl.sum(total)
+
+
+@triton.jit
+def _pick(
+    inputs, input_stride, weight, weight_stride, width, low_rank, view, rows, picked, shifts, span
+):
+    """The target's logit, which is also the row's first shift."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.load(rows.target + row) - view.first
+    here = (column >= 0) & (column < view.classes)
+    column = tl.where(here, column, 0)
+    logit = _dot(inputs + row * input_stride, weight + column * weight_stride, width)
+    if low_rank is not None:
+        rank = low_rank.rank
+        logit += _dot(low_rank.u + row * rank, low_rank.b + column * rank, rank)
+    if view.bias is not None:
+        logit += tl.load(view.bias + column).to(tl.float32)
+    if view.scale is not None:
+        logit *= view.scale
+    if view.softcap is not None:
+        logit = coarse_tanh(logit * (1 / view.softcap)) * view.softcap
+    logit *= coldness_of(rows, row)
+    tl.store(picked + row, tl.where(here, logit, -INF))
+    tl.store(shifts + row, logit)
+    if row == 0:
+        tl.store(span + tl.arange(0, 2), 0)
+
+
+@triton.jit
+def _row_top(tops, row, tiles):
+    top = tl.full((_STEP,), LOWEST, tl.float32)
+    for start in range(0, tiles, _STEP):
+        at = start + tl.arange(0, _STEP)
+        top = tl.maximum(top, tl.load(tops + row * tiles + at, at < tiles, LOWEST))
+    return tl.max(top)
+
+
+@triton.jit
+def _guard(view, rows, tops, shifts, span):
+    """Shift a row anew if it left the safe range, and widen `span` to take it in.
+
+    `span` counts the rows from the first such row to the end, and from the start to the last.
+    """
+    row = tl.program_id(0)
+    top = _row_top(tops, row.to(tl.int64), tl.cdiv(view.classes, TILE))
+    if (top - tl.load(shifts + row) > SAFE_RANGE) & is_live(rows, row):
+        tl.debug_barrier()  # every thread has read the old shift
+        tl.store(shifts + row, top)
+        tl.atomic_max(span, tl.num_programs(0) - row, sem="relaxed")
+        tl.atomic_max(span + 1, row + 1, sem="relaxed")
+
+
+@triton.jit
+def _combine(view, rows, stats, partials, targets_logits):
+    """A row's statistics from its tiles' parts."""
+    row = tl.program_id(0).to(tl.int64)
+    if is_live(rows, row):
+        tiles = tl.cdiv(view.classes, TILE)
+        top = _row_top(partials.tops, row, tiles)
+        picked, shift = -INF, top
+        if rows.target is not None:
+            picked, shift = tl.load(targets_logits + row), tl.load(stats.shift + row)
+
+        # In float64 the sum rounds to the same fp32 in whatever order a variant takes it.
+        others = tl.zeros((), tl.float64)
+        moment, total, weighted, best = 0.0, 0.0, 0.0, view.classes - 1
+        for start in range(0, tiles, _STEP):
+            inside = start + tl.arange(0, _STEP) < tiles
+            at = row * tiles + start + tl.arange(0, _STEP)
+            sums, tops = (
+                tl.load(partials.sums + at, inside, 0.0),
+                tl.load(partials.tops + at, inside, -INF),
+            )
+            gaps = tl.zeros_like(tops) if rows.target is not None else finite_gap(tops - shift)
+            others += tl.sum((sums * exp(gaps)).to(tl.float64))
+            if partials.moments is not None:
+                moment += tl.sum(
+                    exp(gaps) * (tl.load(partials.moments + at, inside, 0.0) + sums * gaps)
+                )
+            if partials.totals is not None:
+                total += tl.sum(tl.load(partials.totals + at, inside, 0.0))
+            if partials.weighted is not None:
+                weighted += tl.sum(tl.load(partials.weighted + at, inside, 0.0))
+            if partials.best is not None:
+                best = tl.minimum(best, tl.min(tl.load(partials.best + at, tops == top, best)))
+
+        if partials.best is not None:
+            best = view.first + best.to(tl.int64)
+            if rows.target is not None:
+                target = tl.load(rows.target + row)
+                best = tl.where((picked > top) | ((picked == top) & (target < best)), target, best)
+            tl.store(stats.argmax + row, best)
+        put(stats.mean_logit, row, total / view.vocab)
+        put(stats.weighted_logit, row, weighted / view.vocab)
+        finish(view, rows, stats, row, picked, shift, others.to(tl.float32), moment, True)
+    else:
+        blank(stats, row)

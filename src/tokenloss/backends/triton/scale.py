@@ -1,0 +1,54 @@
+"""Multiplies a matrix by a factor for each row, or by one for all, and casts it."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloss.backends.triton.numerics import narrow
+
+
+def scale_rows(values: Tensor, factor: Tensor, out: Tensor, cores: int) -> None:
+    """`out` is contiguous. In place, a lone factor of 1 is seen on the device and costs nothing."""
+    rows, width = values.shape
+    if not rows:
+        return
+    columns = min(triton.next_power_of_2(width), 1024)
+    lines = 4096 // columns
+    _scale[(min(-(-rows // lines) * -(-width // columns), 16 * cores),)](
+        values,
+        values.stride(0),
+        factor,
+        out,
+        rows,
+        width,
+        PER_ROW=factor.dim() > 0,
+        IN_PLACE=out.data_ptr() == values.data_ptr(),
+        LINES=lines,
+        COLUMNS=columns,
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _scale(
+    values,
+    stride,
+    factors,
+    out,
+    rows,
+    width,
+    PER_ROW: tl.constexpr,
+    IN_PLACE: tl.constexpr,
+    LINES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    across = tl.cdiv(width, COLUMNS)
+    tiles = tl.cdiv(rows, LINES) * across
+    if IN_PLACE and not PER_ROW:
+        tiles = tl.where(tl.load(factors) == 1, 0, tiles)
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        row = (tile // across * LINES + tl.arange(0, LINES)[:, None]).to(tl.int64)
+        column = tile % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        inside = (row < rows) & (column < width)
+        factor = tl.load(factors + row, row < rows) if PER_ROW else tl.load(factors)
+        scaled = tl.load(values + row * stride + column, inside).to(tl.float32) * factor
+        tl.store(out + row * width + column, narrow(scaled, out.dtype.element_ty), inside)

@@ -1,0 +1,163 @@
+"""One distribution, a program for each row: its statistics, its gradient, or both at once."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloss.backends.protocol import Block, Rows, Stats
+from tokenloss.backends.triton.numerics import INF, exp, expm1, narrow
+from tokenloss.backends.triton.statistics import blank, get, is_live, measure_row
+from tokenloss.backends.triton.views import (
+    TILE,
+    address,
+    chain,
+    coldness_of,
+    column_of,
+    read_logits,
+    tile_at,
+    tile_lines,
+    view_of,
+    write,
+    write_zeros,
+)
+
+LINES, WARPS = 64, 8
+
+
+class _Ids(NamedTuple):
+    count: int
+    bits: Tensor | None  # [tokens, words]: which columns the ids name
+    words: int | None
+
+
+def sweep(
+    block: Block, rows: Rows, stats: Stats, measure: bool, slopes: Stats | None, out: Block | None
+) -> None:
+    ids = None
+    if rows.ids is not None:
+        bits = _bitmap(rows.ids - block.first, block.classes) if measure else None
+        ids = _Ids(rows.ids.shape[1], bits, None if bits is None else bits.shape[1])
+    _sweep[(len(stats.shift),)](
+        view_of(block),
+        rows,
+        stats,
+        slopes,
+        out and view_of(out),
+        ids,
+        MEASURE=measure,
+        LINES=tile_lines(block.classes, LINES),
+        IDS=triton.next_power_of_2(ids.count) if ids else 0,
+        num_warps=WARPS,
+    )
+
+
+def _bitmap(columns: Tensor, classes: int) -> Tensor:
+    here = (columns >= 0) & (columns < classes)
+    bitmap = columns.new_zeros(len(columns), -(-classes // 32), dtype=torch.int32)
+    # The ids are distinct, so adding bits sets them.
+    return bitmap.scatter_add_(1, (columns >> 5) * here, (here << (columns & 31)).int())
+
+
+@triton.jit
+def _sweep(
+    view,
+    rows,
+    stats,
+    slopes,
+    out,
+    ids,
+    MEASURE: tl.constexpr,
+    LINES: tl.constexpr,
+    IDS: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    if is_live(rows, row):
+        coldness = coldness_of(rows, row)
+        if MEASURE:
+            shift, log_total, logprob = measure_row(
+                view, rows, stats, row, coldness, ids, LINES, IDS
+            )
+        else:
+            shift, log_total = tl.load(stats.shift + row), tl.load(stats.log_total + row)
+            logprob = get(stats.logprob, row)
+        if slopes is not None:
+            if MEASURE:
+                # Such slopes would read statistics that another thread is still storing.
+                tl.static_assert(slopes.entropy is None and ids is None)
+            known = shift, log_total, logprob, coldness
+            _differentiate(view, rows, stats, slopes, out, ids, row, known, LINES, IDS)
+    else:
+        if MEASURE:
+            blank(stats, row)
+            if ids is not None:
+                slots = tl.arange(0, IDS)
+                tl.store(stats.id_logprobs + row * ids.count + slots, 0.0, slots < ids.count)
+        if slopes is not None:
+            write_zeros(out, row, LINES)
+
+
+@triton.jit
+def _differentiate(
+    view, rows, stats, slopes, out, ids, row, known, LINES: tl.constexpr, IDS: tl.constexpr
+):
+    """`p * (common - entropy_slope * log p)`, plus a uniform term and the sparse entries."""
+    shift, log_total, logprob, coldness = known
+    target_slope = get(slopes.logprob, row)
+    common = get(slopes.logsumexp, row) - target_slope - get(slopes.rest_logprob, row)
+    if ids is not None:
+        slots = row * ids.count + tl.arange(0, IDS)
+        classes = tl.load(rows.ids + slots, tl.arange(0, IDS) < ids.count, -1)
+        id_slopes = tl.zeros((IDS,), tl.float32)
+        if slopes.id_logprobs is not None:
+            id_slopes = tl.load(slopes.id_logprobs + slots, classes != -1, 0.0)
+        common -= tl.sum(id_slopes)
+
+    # Backwards, because the end of the row is the likeliest part to be in the cache still.
+    steps = tl.cdiv(out.width, LINES * TILE)
+    for step in range(steps):
+        columns, lines = tile_at(steps - 1 - step, LINES)
+        logits = read_logits(view, row, columns, lines, coldness, "evict_first")
+        logprobs = (logits - shift) - log_total
+        gradient = _smooth_part(view, stats, slopes, row, columns, logprobs, common)
+        if slopes.rest_logprob is not None:
+            rest = tl.load(stats.rest_logprob + row)
+            within_rest = exp(logprobs - tl.where(rest == -INF, 0.0, rest))
+            gradient += tl.load(slopes.rest_logprob + row) * within_rest
+        write(out, row, columns, chain(view, gradient, logits, coldness))
+
+    tl.debug_barrier()  # the sparse entries replace what other threads have just stored
+    if rows.target is not None:
+        target = tl.load(rows.target + row)
+        _write_sparse(view, stats, slopes, out, row, known, target, logprob, target_slope, common)
+    if ids is not None:
+        id_logprobs = tl.load(stats.id_logprobs + slots, classes != -1, 0.0)
+        _write_sparse(view, stats, slopes, out, row, known, classes, id_logprobs, id_slopes, common)
+
+
+@triton.jit
+def _smooth_part(view, stats, slopes, row, columns, logprobs, common):
+    if slopes.entropy is not None:
+        surprise = tl.maximum(logprobs, -200.0) + tl.load(stats.entropy + row)
+        common = common - tl.load(slopes.entropy + row) * surprise
+    gradient = exp(logprobs) * common
+    if slopes.mean_logit is not None:
+        gradient += tl.load(slopes.mean_logit + row) / view.vocab
+    if slopes.weighted_logit is not None:
+        weights = tl.load(view.class_weight + columns, columns < view.classes, 0.0)
+        gradient += tl.load(slopes.weighted_logit + row) / view.vocab * weights
+    return gradient
+
+
+@triton.jit
+def _write_sparse(view, stats, slopes, out, row, known, classes, logprobs, slope, common):
+    shift, log_total, _, coldness = known
+    columns = column_of(view, classes)
+    # 1 - p comes from expm1, so that a confident token keeps its gradient.
+    gradient = _smooth_part(view, stats, slopes, row, columns, logprobs, common + slope)
+    gradient -= slope * expm1(logprobs)
+    gradient = chain(view, gradient, logprobs + log_total + shift, coldness)
+    gradient = narrow(gradient, out.values.dtype.element_ty)
+    tl.store(address(out, row, columns), gradient, columns < view.classes)

@@ -1,0 +1,146 @@
+"""How kernels see a block: its description, and reading and writing a tile of one row."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenloss.backends import protocol
+from tokenloss.backends.triton.numerics import narrow, tanh
+
+TILE = tl.constexpr(protocol.TILE)
+
+
+class View(NamedTuple):
+    """A `Block` with its strides. Triton compiles away whatever is None."""
+
+    values: Tensor
+    row_stride: int
+    column_stride: int
+    width: int
+    index: Tensor | None
+    tops: Tensor | None
+    tops_stride: int | None
+    classes: int
+    first: int
+    vocab: int
+    scale: float | None
+    softcap: float | None
+    bias: Tensor | None
+    class_weight: Tensor | None
+
+
+def view_of(block: protocol.Block) -> View:
+    values, tops = block.values, block.tops
+    return View(
+        values,
+        *values.stride(),
+        values.shape[1],
+        block.index,
+        tops,
+        None if tops is None else tops.stride(0),
+        block.classes,
+        block.first,
+        block.vocab,
+        None if block.scale == 1 else block.scale,
+        block.softcap,
+        block.bias,
+        block.class_weight,
+    )
+
+
+def tile_lines(classes: int, most: int) -> int:
+    """A row is walked in tiles of shape `[lines, TILE]`."""
+    return min(most, max(4, 1 << ((classes - 1) // protocol.TILE).bit_length()))
+
+
+@triton.jit
+def tile_at(step, LINES: tl.constexpr):
+    """A tile's columns, and the line of the row on which each stands."""
+    lines = step * LINES + tl.arange(0, LINES)[:, None]
+    return lines * TILE + tl.arange(0, TILE)[None, :], lines
+
+
+@triton.jit
+def offset_base(top):
+    """What a tile's logits lose before they are stored in fp16.
+
+    It leaves the likeliest classes within 2 of zero, and never further from it than they were.
+    """
+    return top - tl.minimum(tl.maximum(top, 0.0), 2.0)
+
+
+@triton.jit
+def address(view, row, columns):
+    if view.index is not None:
+        row = tl.load(view.index + row)
+    return view.values + row * view.row_stride + columns.to(tl.int64) * view.column_stride
+
+
+@triton.jit
+def read_values(view, row, columns, EVICT: tl.constexpr):
+    """Masking by the stored width, not by the classes, keeps loads wide. Padding holds anything."""
+    inside = columns < view.width
+    values = tl.load(address(view, row, columns), inside, other=0.0, eviction_policy=EVICT)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def read_logits(view, row, columns, lines, coldness, EVICT: tl.constexpr):
+    """Finished logits. `coldness` is 1 / temperature."""
+    logits = read_values(view, row, columns, EVICT)
+    if view.tops is not None:
+        tops = tl.load(view.tops + row * view.tops_stride + lines, lines * TILE < view.classes, 0.0)
+        return logits + offset_base(tops)
+    else:
+        if view.bias is not None:
+            logits += tl.load(view.bias + columns, columns < view.classes, 0.0).to(tl.float32)
+        if view.scale is not None:
+            logits *= view.scale
+        if view.softcap is not None:
+            logits = view.softcap * tanh(logits / view.softcap)
+        return logits * coldness
+
+
+@triton.jit
+def coldness_of(rows, row):
+    if rows.temperature is not None:
+        return 1 / tl.load(rows.temperature + row)
+    else:
+        return 1.0
+
+
+@triton.jit
+def chain(view, gradient, logits, coldness):
+    """A gradient of finished logits, taken back through temperature, softcap and scale."""
+    if view.softcap is not None:
+        squashed = logits * (1 / (coldness * view.softcap))
+        gradient *= tl.maximum(1 - squashed * squashed, 0.0)
+    if view.scale is not None:
+        return gradient * (coldness * view.scale)
+    else:
+        return gradient * coldness
+
+
+@triton.jit
+def write(out, row, columns, gradient):
+    """Store a tile of the gradient, with zeros for the padding."""
+    gradient = narrow(tl.where(columns < out.classes, gradient, 0.0), out.values.dtype.element_ty)
+    tl.store(
+        address(out, row, columns), gradient, columns < out.width, eviction_policy="evict_first"
+    )
+
+
+@triton.jit
+def write_zeros(out, row, LINES: tl.constexpr):
+    for step in range(tl.cdiv(out.width, LINES * TILE)):
+        columns, _ = tile_at(step, LINES)
+        write(out, row, columns, tl.zeros((LINES, TILE), tl.float32))
+
+
+@triton.jit
+def column_of(view, classes):
+    """Where these classes stand in the block; for those elsewhere, a column past its end."""
+    columns = classes - view.first
+    return tl.where((columns >= 0) & (columns < view.classes), columns, view.width).to(tl.int32)

@@ -1,0 +1,70 @@
+"""Checks on arguments. Each error names the argument, what was given and what is wanted."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    text = repr(value)
+    return text if len(text) < 40 else f"a {type(value).__name__}"
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_number(
+    name: str,
+    value: Any,
+    *,
+    above: float = -math.inf,
+    least: float = -math.inf,
+    most: float = math.inf,
+) -> float:
+    """`value` as a float, if it is a finite number within the bounds."""
+    if isinstance(value, bool) or not isinstance(value, int | float | Real):
+        raise TypeError(f"{name} must be a number, but is {describe(value)}.")
+    if not (above < value < math.inf and least <= value <= most):
+        bounds = {"above": above, "at least": least, "at most": most}
+        wanted = "".join(f", {word} {x}" for word, x in bounds.items() if math.isfinite(x))
+        raise ValueError(f"{name} must be a finite number{wanted}, but is {value}.")
+    return float(value)
+
+
+def check_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, but is {describe(value)}.")
+
+
+def check_floating(name: str, value: Any) -> None:
+    check_tensor(name, value)
+    if value.dtype not in _FLOATS:
+        raise TypeError(
+            f"{name} must be float32, bfloat16, float16 or float64, but is {describe(value)}."
+        )
+
+
+def check_integer(name: str, value: Any, hint: str = "") -> None:
+    check_tensor(name, value)
+    if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
+        raise TypeError(f"{name} must hold integer class ids, but is {describe(value)}.{hint}")
+
+
+def check_constant(name: str, value: Tensor) -> None:
+    if value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(f"{name} requires a gradient, but gets none here. Pass {name}.detach().")
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether a check may look at the values. Elsewhere a bad one gives NaN, and costs no wait."""
+    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()

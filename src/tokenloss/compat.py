@@ -1,0 +1,85 @@
+"""Drop-in names, for code written against the programs that this library replaces."""
+
+import torch
+from torch import Tensor
+
+from tokenloss.checks import check_integer, check_number, check_tensor
+from tokenloss.engine import schedules
+from tokenloss.engine.job import Goal, WeightedSum
+from tokenloss.logits import Logits, dense, unwrap
+from tokenloss.losses.cross_entropy import cross_entropy
+from tokenloss.losses.statistics import logprobs
+from tokenloss.tokens import Tokens
+
+__all__ = [
+    "chunked_cross_entropy",
+    "compute_cross_entropy",
+    "log_softmax_and_gather",
+    "triton_cross_entropy_forward_backward",
+]
+
+
+def log_softmax_and_gather(logits: Tensor, index: Tensor) -> Tensor:
+    """open-instruct's name for `logprobs`."""
+    return logprobs(logits, index)
+
+
+def compute_cross_entropy(logits: Tensor, targets: Tensor, ignore_index: int = -100) -> Tensor:
+    """NeMo Automodel's name for the sum of `cross_entropy`."""
+    return cross_entropy(logits, targets, ignore_index=ignore_index, reduction="sum")
+
+
+def chunked_cross_entropy(
+    logits: Tensor,
+    targets: Tensor,
+    mask: Tensor | None = None,
+    chunk_len: int = 32,
+    compile: bool = True,
+    ignore_index: int = -100,
+) -> Tensor:
+    """NeMo Automodel's mean cross-entropy over the live tokens. `targets` is left unchanged.
+
+    `mask` is flattened to fit flat targets. On the PyTorch backend, `chunk_len` rows are upcast at
+    a time. The fused kernel needs neither `chunk_len` nor `compile`, and nothing is compiled.
+    """
+    if isinstance(chunk_len, bool) or not isinstance(chunk_len, int) or chunk_len < 1:
+        raise ValueError(f"chunk_len must be a positive int, but is {chunk_len!r}.")
+    check_integer("targets", targets)
+    if mask is not None:
+        check_tensor("mask", mask)
+        if targets.dim() == 1 and mask.numel() == targets.numel():
+            mask = mask.reshape(-1)
+    source, options = unwrap(logits)
+    chunked = Logits(source, options._replace(strip_rows=chunk_len))
+    return cross_entropy(chunked, targets, mask=mask, ignore_index=ignore_index)
+
+
+@torch.no_grad()
+def triton_cross_entropy_forward_backward(
+    logits: Tensor,
+    target: Tensor,
+    grad_output: float | Tensor | None,
+    logits_scale_factor: float = 1.0,
+    ignore_index: int = -100,
+    apply_loss_mask: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Fast-LLM's loss and gradient, from one kernel and without autograd. Works on a CPU too.
+
+    The loss is that of `logits_scale_factor * logits`, and the mean is over all rows, ignored ones
+    included. Any negative label is ignored. `grad_output=None` skips the gradient.
+    `apply_loss_mask` changes nothing, as in the original.
+    """
+    check_integer("target", target)
+    scaled = dense(logits, scale=check_number("logits_scale_factor", logits_scale_factor))
+    ignored = None if ignore_index < 0 else ignore_index
+    tokens = Tokens(scaled, target, mask=target >= 0, ignore_index=ignored)
+    rows, goal = max(tokens.count, 1), None
+    if isinstance(grad_output, Tensor):
+        slope = tokens.constant(-1.0) * grad_output.to(tokens.device).reshape(())
+        goal = Goal(WeightedSum(("logprob",)), (slope,), rows)
+    elif grad_output is not None:
+        slope = tokens.constant(-check_number("grad_output", grad_output) / rows)
+        goal = Goal(WeightedSum(("logprob",)), (slope,), 1)
+    needs = goal is not None, False, False, False, False
+    outcome = schedules.forward(tokens.job(("logprob",)), needs, goal)
+    return outcome.stats.logprob.sum() / -rows, outcome.streamed[0] if goal else None

@@ -1,0 +1,166 @@
+"""Turns a source into blocks of logits, for any tokens and classes."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenloss.backends.matmul import multiply
+from tokenloss.backends.protocol import TILE, Backend, Block, Form, Rows, Source, Stats
+from tokenloss.engine.costs import block_dtype, is_usable, padded
+
+
+def cut(size: int, step: int) -> list[slice]:
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+class TokenRows(NamedTuple):
+    """A tensor `[..., width]` as a matrix, with each token's row when they are not in order."""
+
+    matrix: Tensor
+    index: Tensor | None
+
+    @classmethod
+    def of(cls, tensor: Tensor, chosen: Tensor | None = None) -> "TokenRows":
+        """Never a copy, whatever the strides. `chosen` picks some of the tokens."""
+        width = tensor.shape[-1]
+        axes = [
+            axis for axis in zip(tensor.shape[:-1], tensor.stride(), strict=False) if axis[0] != 1
+        ]
+        pairs = itertools.pairwise(axes)
+        if not tensor.numel() or all(outer == size * inner for (_, outer), (size, inner) in pairs):
+            return cls(tensor.view(-1, width), chosen)
+        # Every token starts at a multiple of the strides' common divisor.
+        step = math.gcd(*(stride for _, stride in axes))
+        index = torch.zeros((), dtype=torch.int64, device=tensor.device)
+        for size, stride in axes:
+            index = index[..., None] + torch.arange(size, device=tensor.device) * (stride // step)
+        last = sum((size - 1) * stride for size, stride in axes) // step
+        matrix = tensor.as_strided((last + 1, width), (step, tensor.stride(-1)))
+        return cls(matrix, index.flatten() if chosen is None else index.flatten()[chosen])
+
+    def part(self, tokens: slice) -> "TokenRows":
+        if self.index is None:
+            return TokenRows(self.matrix[tokens], None)
+        return TokenRows(self.matrix, self.index[tokens])
+
+
+class Buffer(NamedTuple):
+    """Memory for a block."""
+
+    values: Tensor
+    tops: Tensor | None = None
+
+    def window(self, tokens: slice, classes: slice) -> "Buffer":
+        values = self.values[tokens, classes.start : padded(classes.stop)]
+        if self.tops is None:
+            return Buffer(values)
+        return Buffer(values, self.tops[tokens, classes.start // TILE :])
+
+    def corner(self, tokens: slice, classes: slice) -> "Buffer":
+        """As much as `window` gives, from the start."""
+        return self.window(
+            slice(tokens.stop - tokens.start), slice(0, classes.stop - classes.start)
+        )
+
+
+def columns_of(matrix: Tensor, classes: slice, vocab: int) -> Tensor:
+    """The columns for `classes`. The last of them take the padding along."""
+    return matrix[:, classes.start : None if classes.stop == vocab else classes.stop]
+
+
+def take_block(block: Block, tokens: slice) -> Block:
+    values, index = TokenRows(block.values, block.index).part(tokens)
+    tops = None if block.tops is None else block.tops[tokens]
+    return block._replace(values=values, index=index, tops=tops)
+
+
+class Reader:
+    """One side's logits. It casts the head's weights once, and its tokens chunk by chunk."""
+
+    def __init__(self, source: Source, chosen: Tensor | None, backend: Backend, tile: int) -> None:
+        self.backend, self.tile = backend, tile
+        self.inputs = TokenRows.of(source.inputs, chosen)
+        self.u = None if source.u is None else TokenRows.of(source.u, chosen)
+        self.fused = source.weight is not None and backend.fuses(source)
+        if source.weight is not None:
+            source = source._replace(
+                weight=self._usable(source.weight[: source.classes], source.dtype),
+                b=None if source.b is None else source.b.to(source.dtype).contiguous(),
+                bias=None if source.bias is None else source.bias.contiguous(),
+            )
+        self.source = source
+
+    def _usable(self, matrix: Tensor, dtype: torch.dtype) -> Tensor:
+        if is_usable(matrix, dtype, self.fused):
+            return matrix
+        return matrix.new_empty(matrix.shape, dtype=dtype).copy_(matrix)
+
+    def buffer(self, form: Form, rows: int, classes: int) -> Buffer | None:
+        if self.source.weight is None:
+            return None
+        empty = self.source.weight.new_empty
+        columns = 0 if form == "unstored" else padded(classes)
+        values = empty(rows, columns, dtype=block_dtype(form, self.source))
+        if form != "offsets":
+            return Buffer(values)
+        return Buffer(values, empty(rows, -(-classes // TILE), dtype=torch.float32))
+
+    def chunk(self, tokens: slice, live: Tensor | None) -> Source:
+        """The source for `tokens` alone, ready for a matmul."""
+        source = self.source
+        if source.weight is None:
+            return source
+
+        def operand(rows: TokenRows) -> Tensor:
+            matrix, index = rows.part(tokens)
+            if index is not None:
+                matrix = matrix.index_select(0, index)
+            if live is not None:
+                # One NaN in a masked row would reach all of the weight's gradient, even times 0.
+                matrix = matrix.where(live[:, None], 0)
+            return self._usable(matrix, source.dtype)
+
+        u = None if self.u is None else operand(self.u).contiguous()
+        return source._replace(inputs=operand(self.inputs), u=u)
+
+    def view(self, form: Form, tokens: slice, classes: slice, buffer: Buffer | None) -> Block:
+        """The block that lies in `buffer`, or in logits that already exist."""
+        source, index, tops = self.source, None, None
+        if buffer is None:
+            values, index = self.inputs.part(tokens)
+            values = columns_of(values, classes, source.classes)
+        else:
+            values, tops = buffer
+        return Block(
+            form,
+            values,
+            classes.stop - classes.start,
+            vocab=source.classes,
+            first=classes.start,
+            index=index,
+            tops=tops,
+            scale=source.scale,
+            softcap=source.softcap,
+            bias=None if source.bias is None else source.bias[classes],
+            class_weight=None if source.class_weight is None else source.class_weight[classes],
+        )
+
+    def fill(self, block: Block, chunk: Source, rows: Rows, stats: Stats, measure: bool) -> Block:
+        """Run the matmul for `block`. A fused one also writes `stats`, if `measure`."""
+        if chunk.weight is None:
+            return block
+        classes = slice(block.first, block.first + block.classes)
+        weight, b = chunk.weight[classes], None if chunk.b is None else chunk.b[classes]
+        if self.fused:
+            # Ids are summed apart from the other classes, which only a sweep can do.
+            measure = measure and rows.ids is None
+            self.backend.project(chunk._replace(weight=weight, b=b), rows, block, stats, measure)
+            return block._replace(measured=measure)
+        logits = block.values[:, : block.classes]
+        multiply(chunk.inputs, weight.T, logits, add=False, tile=self.tile)
+        if chunk.u is not None and b is not None:
+            multiply(chunk.u, b.T, logits, add=True, tile=self.tile)
+        return block

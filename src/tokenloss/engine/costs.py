@@ -1,0 +1,143 @@
+"""Counts the bytes that a job takes on a backend, for the planner."""
+
+import torch
+from torch import Tensor
+
+from tokenloss.backends.matmul import is_native
+from tokenloss.backends.protocol import TILE, Backend, Form, Source, precise
+from tokenloss.engine.job import Job
+from tokenloss.engine.plan import CPU, GPU, Candidates, Costs
+
+Needs = tuple[bool, ...]
+"""Which of a source's inputs, weight, bias, u and b get a gradient."""
+
+# Upper bounds, in numbers, on the small tensors that a loss and the engine make.
+_PER_TOKEN, _PER_ID = 48, 40
+
+
+def padded(classes: int) -> int:
+    """A block's stride. Matmuls and kernels are fast on aligned rows, whatever the vocabulary."""
+    return -(-classes // 64) * 64
+
+
+def block_form(job: Job, side: Source, backend: Backend, for_gradient: bool) -> Form:
+    """The form in which `side` is best held."""
+    if side.weight is None or not backend.fuses(side):
+        return "logits"
+    if job.teacher is not None or job.rows.ids is not None:
+        return "offsets"
+    if not for_gradient:
+        return "unstored"
+    plain = all(name in ("logprob", "logsumexp") for name in job.differentiable)
+    anchored = job.rows.target is not None and side.dtype == torch.bfloat16
+    return "exponentials" if plain and anchored else "offsets"
+
+
+def block_dtype(form: Form, head: Source) -> torch.dtype:
+    if form == "logits":
+        return precise(head.dtype)
+    return torch.float16 if form == "offsets" else torch.bfloat16
+
+
+def is_usable(matrix: Tensor, dtype: torch.dtype, fused: bool) -> bool:
+    """Whether a matmul can read `matrix` where it lies."""
+    if matrix.dtype != dtype:
+        return False
+    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
+    if fused:
+        aligned = row_stride % 8 == 0 and matrix.data_ptr() % 16 == 0
+        return column_stride == 1 and row_stride >= columns and aligned
+    return (column_stride == 1 and row_stride >= columns) or (
+        row_stride == 1 and column_stride >= rows
+    )
+
+
+def waits_for_scale(job: Job) -> bool:
+    """Whether streamed gradients stay in fp32: in fp16 they would underflow before a loss scale."""
+    return job.student.weight is not None and job.student.dtype == torch.float16
+
+
+def schedules(job: Job, needs: Needs, scalar: bool) -> Candidates:
+    """The schedules that can serve a scalar goal, or else per-token results."""
+    if not any(needs):
+        return (("forward", 0),)
+    if not job.heads:
+        return (("stream" if scalar else "recompute", 0),)
+    if scalar:
+        return ("stream", 0), ("recompute", len(job.heads))
+    general: Candidates = ("keep", 0), ("recompute", len(job.heads))
+    _, weight, bias, _, b = needs
+    frozen = job.student.weight is not None and not (weight or bias or b)
+    if not frozen or job.differentiable[0] not in ("logprob", "divergence"):
+        return general
+    # With a frozen head, a row's gradient is its upstream gradient times a vector known in forward.
+    # With several statistics that is a bet that only the first will be used.
+    return ("stream", 0 if len(job.differentiable) == 1 else 0.5), *general
+
+
+def count_costs(job: Job, backend: Backend, needs: Needs, candidates: Candidates) -> Costs:
+    student, device = job.student, job.student.inputs.device
+    classes, number = student.classes, precise(student.dtype).itemsize
+    ids = 0 if job.rows.ids is None else job.rows.ids.shape[1]
+    fixed = number * (job.tokens * (_PER_TOKEN + _PER_ID * ids) + 8 * classes)
+    measure_row = classes // 8 + 8 if ids and job.heads else 0
+    block_entry = measure_entry = 0.0
+    for head in job.heads:
+        fused = backend.fuses(head)
+        rank = 0 if head.b is None else head.b.shape[1]
+        if not is_usable(head.weight, head.dtype, fused):
+            fixed += head.weight.numel() * head.dtype.itemsize
+        fixed += classes * rank * (head.dtype.itemsize + number)
+        copies = head.inputs.element_size() + 2 * head.dtype.itemsize
+        measure_row += (head.inputs.shape[-1] + rank) * copies
+        if fused:
+            extras = {"entropy", "mean_logit", "weighted_logit", "argmax"}
+            partials = 2 + len(extras.intersection(job.differentiable + job.reported))
+            measure_row += 4 * partials * -(-classes // TILE)
+        block_entry += _entry_bytes(block_form(job, head, backend, True), head)
+        measure_entry += _entry_bytes(block_form(job, head, backend, False), head)
+
+    gradient_row = gradient_entry = sum_entry = wide_sum = unscaled = 0
+    in_place = True
+    if student.weight is not None and any(needs):
+        width = student.inputs.shape[-1] + (0 if student.u is None else student.u.shape[-1])
+        gradient_row = (width + 8) * (number + student.inputs.element_size())
+        form = block_form(job, student, backend, True)
+        if form != "exponentials":
+            gradient_entry = backend.gradient_dtype(student).itemsize
+            in_place = gradient_entry == block_dtype(form, student).itemsize
+        if needs[1]:
+            sum_entry = student.weight.element_size()
+            wide_sum = 4 * student.weight.numel() * (sum_entry < 4)
+        if waits_for_scale(job):
+            unscaled = wide_sum + 4 * job.tokens * width
+        if device.type != "cuda":  # where `scale_rows` works in pieces
+            fixed += (classes * needs[1] + job.tokens + 128) * width // 8
+
+    return Costs(
+        tokens=job.tokens,
+        classes=classes,
+        columns=padded(classes),
+        candidates=candidates,
+        fixed=fixed,
+        measure_row=measure_row,
+        gradient_row=gradient_row,
+        block_entry=block_entry,
+        measure_entry=measure_entry,
+        gradient_entry=gradient_entry,
+        in_place=in_place,
+        sum_entry=sum_entry,
+        wide_sum=wide_sum,
+        rounded_sums=backend.rounded_sums,
+        unscaled=unscaled,
+        strip_entry=number * backend.temporaries(job.teacher is not None),
+        tiled=not all(is_native(head.dtype, device) for head in job.heads),
+        habits=CPU if device.type == "cpu" else GPU,
+        budget=job.options.memory_budget,
+    )
+
+
+def _entry_bytes(form: Form, head: Source) -> float:
+    if form == "unstored":
+        return 0
+    return block_dtype(form, head).itemsize + 4 / TILE * (form == "offsets")

@@ -1,0 +1,177 @@
+"""Where blocks of the logits' gradient go: into a tensor of that shape, or through a head."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from tokenloss.backends.matmul import multiply
+from tokenloss.backends.protocol import Backend, Block, Source, Stats, precise
+from tokenloss.engine.blocks import TokenRows, columns_of
+from tokenloss.engine.costs import Needs, padded
+from tokenloss.engine.plan import Plan
+
+Gradients = tuple[Tensor | None, ...]
+"""Of a source's inputs, weight, bias, u and b. Those of inputs and u have one row per token."""
+
+Piece = tuple[Block, Tensor | None]
+"""A block of the logits' gradient, up to an optional factor for each row."""
+
+
+class DenseGradient:
+    """The gradient of logits that already exist."""
+
+    def __init__(self, source: Source, overwrite: bool) -> None:
+        logits = source.inputs
+        self.classes = source.classes
+        self.gradient = logits.detach() if overwrite else logits.new_empty(logits.shape)
+        self.rows = TokenRows.of(self.gradient)
+
+    def prepare(self, slopes: Stats, temperature: Tensor | None) -> Stats:
+        return slopes
+
+    def destination(self, block: Block, tokens: slice, reuse: bool) -> Block:
+        matrix, index = self.rows.part(tokens)
+        values = columns_of(matrix, slice(block.first, block.first + block.classes), self.classes)
+        return block._replace(values=values, index=index)
+
+    def add(self, tokens: slice, chunk: Source, pieces: Iterable[Piece]) -> None:
+        for _ in pieces:  # each is written in place as it is made
+            pass
+
+    def finish(self) -> Gradients:
+        return self.gradient, None, None, None, None
+
+
+class HeadGradient:
+    """Sums `G @ weight` for the hidden states and `G.T @ hidden` for the weight.
+
+    The low-rank term is a second such pair, and the bias a third whose input is a column of ones.
+    A factor on G's rows goes onto the small operands, so that nothing passes over G but matmuls.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        needs: Needs,
+        chosen: Tensor | None,
+        backend: Backend,
+        plan: Plan,
+        unscaled: bool,
+    ) -> None:
+        """With `unscaled`, the gradients are made before an fp16 loss scale, and stay in fp32."""
+        self.source, self.chosen, self.backend, self.plan = source, chosen, backend, plan
+        self.unscaled, self.boost = unscaled, None
+        self.dtype = backend.gradient_dtype(source)
+        self.scratch: Tensor | None = None
+        tokens = source.inputs.numel() // source.inputs.shape[-1]
+        computed = tokens if chosen is None else len(chosen)
+        rounds_little = computed <= plan.backward_rows * backend.rounded_sums
+
+        def by_token(like: Tensor) -> Tensor:
+            make = like.new_empty if chosen is None else like.new_zeros
+            return make(tokens, like.shape[-1], dtype=torch.float32 if unscaled else like.dtype)
+
+        def by_class(like: Tensor) -> Tensor:
+            narrow = like is source.weight and rounds_little and not unscaled
+            total = like.new_empty(like.shape, dtype=like.dtype if narrow else precise(like.dtype))
+            if not computed or source.classes < len(like):
+                total[source.classes if computed else 0 :] = 0
+            return total
+
+        makers = by_token, by_class, by_class, by_token, by_class
+        self.sums = [
+            make(like) if needed else None
+            for make, like, needed in zip(makers, source[:5], needs, strict=True)
+        ]
+
+    def prepare(self, slopes: Stats, temperature: Tensor | None) -> Stats:
+        """Lift unscaled slopes by a power of two, so that small entries of G survive in fp16."""
+        if not self.unscaled or self.dtype != torch.float16:
+            return slopes
+        size = sum(x.abs().reshape(len(x), -1).sum(1) for x in slopes if x is not None)
+        size = size * abs(self.source.scale) / (1 if temperature is None else temperature)
+        boost = (10 - size.nan_to_num(0, 0).amax().log2().ceil()).clamp(max=60).exp2()
+        if self.boost is not None:
+            boost = torch.minimum(boost, self.boost)
+            self._rescale_class_sums(boost / self.boost)
+        self.boost = boost
+        return slopes._make(None if slope is None else slope * boost for slope in slopes)
+
+    def destination(self, block: Block, tokens: slice, reuse: bool) -> Block:
+        """Where the gradient of `block` goes: over it if it may be reused and the sizes agree."""
+        values = block.values
+        if block.form == "exponentials":
+            return block
+        if reuse and values.element_size() == self.dtype.itemsize:
+            return block._replace(values=values.view(self.dtype))
+        if self.scratch is None:
+            shape = self.plan.backward_rows, padded(self.plan.slab)
+            self.scratch = values.new_empty(shape, dtype=self.dtype)
+        return block._replace(values=self.scratch[: len(values), : values.shape[1]])
+
+    def add(self, tokens: slice, chunk: Source, pieces: Iterable[Piece]) -> None:
+        """Take in one chunk of tokens, whose pieces cover the classes in order."""
+        d_inputs, d_weight, d_bias, d_u, d_b = self.sums
+        by_token = [
+            (total, right, right.new_empty(len(chunk.inputs), right.shape[1], dtype=self._precise))
+            for total, right in ((d_inputs, chunk.weight), (d_u, chunk.b))
+            if total is not None
+        ]
+        by_class = [
+            pair for pair in ((d_weight, chunk.inputs), (d_b, chunk.u)) if pair[0] is not None
+        ]
+        if d_bias is not None:
+            by_class.append((d_bias[:, None], chunk.inputs.new_ones(len(chunk.inputs), 1)))
+
+        tile, factor = self.plan.tile, None
+        for block, factor in pieces:
+            classes = slice(block.first, block.first + block.classes)
+            gradient = block.values[:, : block.classes]
+            if factor is not None and not block.first:
+                by_class = [(total, self._scaled(right, factor)) for total, right in by_class]
+            for _, right, partial in by_token:
+                multiply(gradient, right[classes], partial, add=block.first > 0, tile=tile)
+            for total, right in by_class:
+                multiply(gradient.T, right, total[classes], add=tokens.start > 0, tile=tile)
+
+        by_class.clear()
+        if self.boost is not None:
+            factor = self.boost.reciprocal()
+        for total, _, partial in by_token:
+            rows = (
+                total[tokens]
+                if self.chosen is None
+                else torch.empty_like(partial, dtype=total.dtype)
+            )
+            if factor is None:
+                rows.copy_(partial)
+            else:
+                self.backend.scale_rows(partial, factor, rows)
+            if self.chosen is not None:
+                total.index_copy_(0, self.chosen[tokens], rows)
+
+    def finish(self) -> Gradients:
+        self.scratch = None
+        if self.boost is not None:
+            self._rescale_class_sums(self.boost.reciprocal())
+        if self.unscaled:
+            return tuple(self.sums)
+        pairs = zip(self.sums, self.source[:5], strict=True)
+        return tuple(None if total is None else total.to(like.dtype) for total, like in pairs)
+
+    @property
+    def _precise(self) -> torch.dtype:
+        return precise(self.source.dtype)
+
+    def _scaled(self, values: Tensor, factor: Tensor) -> Tensor:
+        scaled = values.new_empty(values.shape)
+        self.backend.scale_rows(values, factor, scaled)
+        return scaled
+
+    def _rescale_class_sums(self, factor: Tensor) -> None:
+        _, d_weight, d_bias, _, d_b = self.sums
+        for total in (d_weight, d_bias, d_b):
+            if total is not None:
+                matrix = total.view(len(total), -1)
+                self.backend.scale_rows(matrix, factor, matrix)

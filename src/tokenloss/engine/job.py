@@ -1,0 +1,131 @@
+"""What the engine is asked to do."""
+
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from tokenloss.backends.protocol import Divergence, Rows, Source, Stats, precise
+
+
+class Options(NamedTuple):
+    """The caller's wishes on how to compute. None of them changes a result."""
+
+    backend: str = "auto"
+    memory_budget: int | None = None
+    skip_masked: bool = True
+    overwrite: bool = False
+    strip_rows: int | None = None  # rows that the PyTorch backend upcasts at a time
+
+
+class Job(NamedTuple):
+    """Statistics of some logits. `rows` is flat; the sources keep their token axes."""
+
+    student: Source
+    options: Options
+    rows: Rows
+    differentiable: tuple[str, ...]  # fields of `Stats`; the likeliest to get a gradient first
+    reported: tuple[str, ...] = ()  # further fields, which get none
+    teacher: Source | None = None
+    divergence: Divergence | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.student.inputs.numel() // self.student.inputs.shape[-1]
+
+    @property
+    def columns(self) -> list[str]:
+        """Every field of `Stats` that forward fills."""
+        names = [*self.differentiable, *self.reported, "shift", "log_total"]
+        if self.rows.target is not None:
+            names.append("logprob")
+        if self.rows.ids is not None:
+            names += ["id_logprobs", "rest_logprob"]
+        if self.divergence is not None:
+            names.append("total_pull")
+            if self.divergence.kind != "soft":
+                names += ["teacher_shift", "teacher_log_total"]
+        return [name for name in Stats._fields if name in names]
+
+    @property
+    def heads(self) -> list[Source]:
+        sides = (self.student, self.teacher)
+        return [side for side in sides if side is not None and side.weight is not None]
+
+
+class Objective(Protocol):
+    """A pure, elementwise formula for each token's loss."""
+
+    def losses(self, stats: Stats, *per_token: Tensor) -> Tensor: ...
+
+
+class WeightedSum(NamedTuple):
+    """The objective whose per-token inputs are its own slopes, known before any logit is."""
+
+    fields: tuple[str, ...]
+
+    def losses(self, stats: Stats, *weights: Tensor) -> Tensor:
+        total = weights[0] * getattr(stats, self.fields[0])
+        for index in range(1, len(self.fields)):
+            total = total + weights[index] * getattr(stats, self.fields[index])
+        return total
+
+
+class Goal(NamedTuple):
+    """The scalar `sum(objective.losses(stats, *per_token)) / divisor` over the live tokens."""
+
+    objective: Objective
+    per_token: tuple[Tensor, ...]
+    divisor: Tensor | float
+
+    @property
+    def is_linear(self) -> bool:
+        return isinstance(self.objective, WeightedSum)
+
+    def slopes(self, stats: Stats, fields: tuple[str, ...], tokens: Tensor | slice) -> Stats:
+        """The goal's derivatives by `fields` of `stats`, which describes only `tokens`."""
+        per_token = [values.detach()[tokens] for values in self.per_token]
+        if isinstance(self.objective, WeightedSum):
+            found = dict(zip(self.objective.fields, per_token, strict=True))
+        else:
+            found = _differentiate(self.objective, stats, fields, per_token)
+        if isinstance(self.divisor, Tensor) or self.divisor != 1:
+            found = {name: slope / self.divisor for name, slope in found.items()}
+        return Stats(**{name: slope.contiguous() for name, slope in found.items()})
+
+
+def unit_goal(job: Job) -> Goal:
+    """The plain sum of the job's first statistic."""
+    ones = job.student.inputs.new_ones(job.tokens, dtype=precise(job.student.dtype))
+    return Goal(WeightedSum(job.differentiable[:1]), (ones,), 1.0)
+
+
+def _differentiate(
+    objective: Objective, stats: Stats, fields: tuple[str, ...], per_token: list[Tensor]
+) -> dict[str, Tensor]:
+    # Identity hooks hide this small graph from activation checkpointing and offloading.
+    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    # An operator's body runs with autograd switched off, and there is no public way back.
+    dispatch = torch._C._SetExcludeDispatchKeyGuard(
+        torch._C.DispatchKey.AutogradFunctionality, False
+    )
+    with dispatch, hooks, torch.enable_grad():
+        leaves = {name: getattr(stats, name).detach().requires_grad_() for name in fields}
+        losses = objective.losses(stats._replace(**leaves), *per_token)
+        found = {}
+        if losses.requires_grad:
+            slopes = torch.autograd.grad(
+                losses, list(leaves.values()), torch.ones_like(losses), allow_unused=True
+            )
+            found = {name: x for name, x in zip(fields, slopes, strict=True) if x is not None}
+    return found or {fields[0]: torch.zeros_like(leaves[fields[0]])}
+
+
+PerToken = TypeVar("PerToken", Rows, Stats)
+
+
+def take(table: PerToken, tokens: Tensor | slice | None) -> PerToken:
+    """The same table for some of its tokens. A slice gives views, and None the table itself."""
+    if tokens is None:
+        return table
+    return table._make(None if column is None else column[tokens] for column in table)

@@ -1,0 +1,194 @@
+"""The schedules as `torch.library` operators, which is how `torch.compile` sees them.
+
+An operator spans a whole loop over chunks, so one compiled graph serves any token count. Its
+outputs must therefore not depend on the plan. Gradients are made either "early", in forward, or
+"late", in backward, and which is settled without looking at the token count.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenloss.backends.protocol import TILE, Stats, precise
+from tokenloss.engine import plan as planner
+from tokenloss.engine import schedules
+from tokenloss.engine.autograd import shaped_like
+from tokenloss.engine.blocks import Buffer
+from tokenloss.engine.costs import (
+    Needs,
+    block_dtype,
+    block_form,
+    count_costs,
+    padded,
+    waits_for_scale,
+)
+from tokenloss.engine.costs import schedules as candidates_for
+from tokenloss.engine.job import Goal, Job, unit_goal
+from tokenloss.engine.packing import pack, unpack
+
+
+class _Call(NamedTuple):
+    """An operator's arguments. Its outputs are the statistics, a carrier, then what is held."""
+
+    job: Job
+    needs: Needs
+    goal: Goal | None
+
+    @property
+    def early(self) -> bool:
+        first = candidates_for(self.job, self.needs, self.goal is not None)[0]
+        return first == ("stream", 0)
+
+    def candidates(self) -> planner.Candidates:
+        if self.early or not any(self.needs):
+            return candidates_for(self.job, self.needs, self.goal is not None)
+        return (("keep" if self.kept_rows() else "recompute", 0),)
+
+    def kept_sides(self) -> list[tuple[torch.dtype, bool]]:
+        """For each head whose logits may be kept: their dtype, and whether they are offsets."""
+        job = self.job
+        if self.early or not any(self.needs) or job.options.memory_budget is not None:
+            return []
+        forms = [block_form(job, head, schedules.backend_for(job), True) for head in job.heads]
+        pairs = zip(forms, job.heads, strict=True)
+        return [(block_dtype(form, head), form == "offsets") for form, head in pairs]
+
+    def kept_rows(self) -> int:
+        """All the tokens if their logits fit, else 0. Sheer arithmetic, so that it sets no guard."""
+        job, sides = self.job, self.kept_sides()
+        if not sides:
+            return 0
+        row = padded(job.student.classes) * sum(dtype.itemsize for dtype, _ in sides)
+        row += padded(job.student.classes) * sum(offsets for _, offsets in sides) // (TILE // 4)
+        habits = planner.CPU if job.student.inputs.is_cpu else planner.GPU
+        most = habits.kept_bytes // row
+        return job.tokens * torch.sym_min(most // torch.sym_max(job.tokens, 1), 1)
+
+    def empty_held(self, rows: int) -> list[Tensor]:
+        """The early gradients or the kept blocks, unfilled."""
+        student = self.job.student
+        if self.early:
+            dtype = torch.float32 if waits_for_scale(self.job) else None
+            wanted = (x for x, needed in zip(student[:5], self.needs, strict=True) if needed)
+            return [leaf.new_empty(leaf.shape, dtype=dtype) for leaf in wanted]
+        held, empty = [], student.inputs.new_empty
+        for dtype, offsets in self.kept_sides():
+            held.append(empty(rows, padded(student.classes), dtype=dtype))
+            if offsets:
+                held.append(empty(rows, -(-student.classes // TILE), dtype=torch.float32))
+        return held
+
+
+def can_pack(objective: object) -> bool:
+    """The library's objectives are named tuples. A user's function cannot enter an operator."""
+    return isinstance(objective, tuple)
+
+
+def measure(job: Job, needs: Needs, goal: Goal | None) -> tuple[Stats, Tensor | None]:
+    """The job's statistics and, given a goal, the carrier of its gradients."""
+    job = job._replace(options=job.options._replace(skip_masked=False, overwrite=False))
+    leaves = [leaf for leaf, needed in zip(job.student[:5], needs, strict=True) if needed]
+    outputs = _forward(leaves, *pack(_Call(job, needs, goal)))
+    names = job.columns
+    stats = Stats(**{name: outputs[index] for index, name in enumerate(names)})
+    return stats, None if goal is None else outputs[len(names)]
+
+
+@torch.library.custom_op("tokenloss::forward", mutates_args=())
+def _forward(
+    leaves: list[Tensor], layout: str, tensors: list[Tensor], ints: list[int], floats: list[float]
+) -> list[Tensor]:
+    """`leaves` are the inputs that get gradients. The packed call holds them too, detached."""
+    call = job, needs, goal = unpack(layout, tensors, ints, floats)
+    outcome = schedules.forward(job, needs, goal, call.candidates())
+    if call.early:
+        gradients = outcome.streamed
+        if not gradients:
+            slopes = (goal or unit_goal(job)).slopes(outcome.stats, job.differentiable, slice(None))
+            gradients = schedules.backward(job, needs, outcome, slopes, waits_for_scale(job))
+        held = [x for x in shaped_like(job.student, gradients) if x is not None]
+    else:
+        held = [x for buffer in outcome.kept if buffer for x in buffer if x is not None]
+        held = held or call.empty_held(0)
+    stats = outcome.stats
+    return [*(getattr(stats, name) for name in job.columns), stats.shift.new_zeros(()), *held]
+
+
+@_forward.register_fake
+def _(leaves: list[Tensor], *packed: Any) -> list[Tensor]:
+    call = unpack(*packed)
+    stats = schedules.empty_stats(call.job, call.job.tokens)
+    columns = [getattr(stats, name) for name in call.job.columns]
+    return [*columns, stats.shift.new_empty(()), *call.empty_held(call.kept_rows())]
+
+
+@torch.library.custom_op("tokenloss::backward", mutates_args=())
+def _backward(
+    outputs: list[Tensor],
+    upstream: list[Tensor],
+    layout: str,
+    tensors: list[Tensor],
+    ints: list[int],
+    floats: list[float],
+) -> list[Tensor]:
+    """Late gradients, from forward's outputs and a slope for each differentiable statistic."""
+    call = job, needs, _ = unpack(layout, tensors, ints, floats)
+    stats = Stats(**dict(zip(job.columns, outputs, strict=False)))
+    slopes = Stats(**dict(zip(job.differentiable, upstream, strict=True)))
+    costs = count_costs(job, schedules.backend_for(job), needs, call.candidates())
+    kept: list[Buffer | None] = []
+    if call.kept_rows():
+        held = iter(outputs[len(job.columns) + 1 :])
+        kept = [None] * (job.student.weight is None)
+        kept += [Buffer(next(held), next(held) if x else None) for _, x in call.kept_sides()]
+    outcome = schedules.Outcome(stats, planner.make_plan(costs), None, tuple(kept))
+    gradients = shaped_like(job.student, schedules.backward(job, needs, outcome, slopes))
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+@_backward.register_fake
+def _(outputs: list[Tensor], upstream: list[Tensor], *packed: Any) -> list[Tensor]:
+    job, needs, _ = unpack(*packed)
+    return [
+        x.new_empty(x.shape) for x, needed in zip(job.student[:5], needs, strict=True) if needed
+    ]
+
+
+def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
+    leaves, layout, tensors, ints, floats = inputs
+    call = job, _, goal = unpack(layout, tensors, ints, floats)
+    names = job.columns
+    carries = [name in job.differentiable and goal is None for name in names] + [goal is not None]
+    carries += [False] * (len(output) - len(carries))
+    ctx.mark_non_differentiable(*(x for x, yes in zip(output, carries, strict=True) if not yes))
+    ctx.set_materialize_grads(False)
+    ctx.packed, ctx.count = (layout, ints, floats), len(tensors)
+    ctx.save_for_backward(*tensors, *output)
+
+
+def _differentiate(ctx: Any, upstream: list[Tensor | None]) -> tuple:
+    layout, ints, floats = ctx.packed
+    saved = list(ctx.saved_tensors)
+    tensors, outputs = saved[: ctx.count], saved[ctx.count :]
+    call = job, needs, goal = unpack(layout, tensors, ints, floats)
+    names = job.columns
+    given = dict(zip(names, upstream, strict=False))
+    slopes = [
+        torch.zeros_like(outputs[names.index(name)]) if given[name] is None else given[name]
+        for name in job.differentiable
+    ]
+    if call.early:
+        factor = upstream[len(names)]
+        if goal is None:
+            factor = slopes[0] if job.rows.live is None else slopes[0].where(job.rows.live, 0)
+            factor = factor.view(*job.student.inputs.shape[:-1], 1)
+        leaves = [x for x, needed in zip(job.student[:5], needs, strict=True) if needed]
+        pairs = zip(outputs[len(names) + 1 :], leaves, strict=True)
+        gradients = [(x.to(precise(x.dtype)) * factor).to(leaf.dtype) for x, leaf in pairs]
+    else:
+        gradients = _backward(outputs, slopes, layout, tensors, ints, floats)
+    return gradients, None, [None] * len(tensors), None if ints else [], None if floats else []
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)

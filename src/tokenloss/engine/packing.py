@@ -1,0 +1,61 @@
+"""Nested named tuples as the flat arguments that an operator takes, and back."""
+
+import json
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Packed(NamedTuple):
+    layout: str
+    tensors: list[Tensor]
+    ints: list[int]
+    floats: list[float]
+
+
+def pack(tree: tuple) -> Packed:
+    """Written so that Dynamo can trace it. Numbers stay out of the layout: they may be symbolic."""
+    tensors, ints, floats = [], [], []
+
+    def visit(node: Any) -> str:
+        if node is None or isinstance(node, bool):
+            return "null" if node is None else "true" if node else "false"
+        if isinstance(node, str):
+            return f'"{node}"'
+        if isinstance(node, torch.dtype):
+            return f'["dtype", "{str(node)[6:]}"]'
+        if isinstance(node, tuple):
+            kind = type(node)
+            name = "tuple" if kind is tuple else f"{kind.__module__}:{kind.__name__}"
+            return "[" + ", ".join([f'"{name}"'] + [visit(child) for child in node]) + "]"
+        if isinstance(node, Tensor):
+            tensors.append(node.detach())
+            return '["tensor"]'
+        if isinstance(node, int | torch.SymInt):
+            ints.append(node)
+            return '["int"]'
+        floats.append(node)
+        return '["float"]'
+
+    return Packed(visit(tree), tensors, ints, floats)
+
+
+def unpack(layout: str, tensors: list[Tensor], ints: list[int], floats: list[float]) -> Any:
+    leaves = {"tensor": iter(tensors), "int": iter(ints), "float": iter(floats)}
+
+    def visit(node: Any) -> Any:
+        if not isinstance(node, list):
+            return node
+        name, *children = node
+        if name in leaves:
+            return next(leaves[name])
+        if name == "dtype":
+            return getattr(torch, children[0])
+        if name == "tuple":
+            return tuple(map(visit, children))
+        module, kind = name.split(":")
+        return getattr(sys.modules[module], kind)._make(map(visit, children))
+
+    return visit(json.loads(layout))

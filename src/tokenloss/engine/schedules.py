@@ -1,0 +1,261 @@
+"""The loops over chunks of tokens and slabs of classes, written once for every loss and backend."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenloss.backends import choose_backend
+from tokenloss.backends.protocol import Backend, Block, Form, Rows, Source, Stats, precise
+from tokenloss.engine import plan as planner
+from tokenloss.engine.blocks import Buffer, Reader, cut, take_block
+from tokenloss.engine.costs import Needs, block_form, count_costs, schedules, waits_for_scale
+from tokenloss.engine.gradients import DenseGradient, Gradients, HeadGradient, Piece
+from tokenloss.engine.job import Goal, Job, take, unit_goal
+from tokenloss.engine.plan import Candidates, Costs, Plan
+
+logger = logging.getLogger("tokenloss")
+_logged: set[tuple] = set()
+
+
+class Outcome(NamedTuple):
+    """What forward leaves for the caller and for backward."""
+
+    stats: Stats
+    plan: Plan
+    chosen: Tensor | None  # the tokens that were computed, if not all
+    kept: tuple[Buffer | None, ...] = ()
+    streamed: Gradients = ()  # for the goal; without one, for a slope of 1 on the first statistic
+
+
+def backend_for(job: Job) -> Backend:
+    dtypes = (job.student.dtype,) if job.teacher is None else (job.student.dtype, job.teacher.dtype)
+    return choose_backend(job.options.backend, job.student.inputs.device, dtypes)
+
+
+def on_device(tensor: Tensor) -> contextlib.AbstractContextManager:
+    """Kernels launch on the current device, which need not be the tensors'."""
+    return torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+
+
+def empty_stats(job: Job, tokens: int) -> Stats:
+    def empty(name: str) -> Tensor:
+        shape = (tokens, job.rows.ids.shape[1]) if name == "id_logprobs" else (tokens,)
+        dtype = torch.int64 if name == "argmax" else precise(job.student.dtype)
+        return job.student.inputs.new_empty(shape, dtype=dtype)
+
+    return Stats(**{name: empty(name) for name in job.columns})
+
+
+def forward(
+    job: Job, needs: Needs, goal: Goal | None, allowed: Candidates | None = None
+) -> Outcome:
+    """Measure every token and, given a goal or a frozen head, perhaps make the gradients too."""
+    with on_device(job.student.inputs):
+        backend = backend_for(job)
+        costs = count_costs(job, backend, needs, allowed or schedules(job, needs, goal is not None))
+        # Planned for all tokens first, so that whether a budget suffices does not hang on the mask.
+        plan = planner.make_plan(costs)
+        _log(job, backend, costs, plan)
+        chosen = None
+        if _drops_masked(job):
+            chosen = job.rows.live.nonzero()[:, 0]
+            if len(chosen) == job.tokens:
+                job, chosen = job._replace(rows=job.rows._replace(live=None)), None
+            else:
+                plan = planner.make_plan(costs._replace(tokens=len(chosen)))
+        return _Run(job, backend, plan, chosen).forward(needs, goal)
+
+
+def backward(
+    job: Job, needs: Needs, outcome: Outcome, slopes: Stats, unscaled: bool = False
+) -> Gradients:
+    """The gradients for any slopes, from the kept blocks or from logits computed again."""
+    with on_device(job.student.inputs):
+        run = _Run(job, backend_for(job), outcome.plan, outcome.chosen)
+        slopes = slopes._make(None if slope is None else slope.contiguous() for slope in slopes)
+        stats, slopes = take(outcome.stats, outcome.chosen), take(slopes, outcome.chosen)
+        return run.backward(needs, stats, slopes, outcome.kept, unscaled)
+
+
+def rescale(job: Job, streamed: Gradients, factor: Tensor) -> Gradients:
+    """Streamed gradients times their upstream gradient, in place where the dtype allows."""
+    backend, scaled = backend_for(job), []
+    with on_device(factor):
+        for gradient, like in zip(streamed, job.student[:5], strict=True):
+            out = gradient
+            if gradient is not None:
+                if gradient.dtype != like.dtype:
+                    out = torch.empty_like(gradient, dtype=like.dtype)
+                width = gradient.shape[-1]
+                backend.scale_rows(gradient.view(-1, width), factor, out.view(-1, width))
+            scaled.append(out)
+    return tuple(scaled)
+
+
+def _drops_masked(job: Job) -> bool:
+    if job.rows.live is None or job.student.weight is None or not job.options.skip_masked:
+        return False
+    return not (job.rows.live.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _log(job: Job, backend: Backend, costs: Costs, plan: Plan) -> None:
+    if not logger.isEnabledFor(logging.INFO):
+        return
+    student = job.student
+    form = block_form(job, student, backend, plan.schedule != "forward")
+    width = "existing logits" if student.weight is None else f"width {student.inputs.shape[-1]}"
+    shape = costs.tokens, costs.classes, width, str(student.dtype).removeprefix("torch.")
+    if (key := (shape, backend.name, form, plan)) not in _logged:
+        _logged.add(key)
+        logger.info(
+            "%d tokens, %d classes, %s, %s: %s backend, %s schedule, %s %d rows at a time, "
+            "holds up to %.1f MiB",
+            *(*shape, backend.name, plan.schedule, form, plan.rows, plan.held / planner.MIB),
+        )
+
+
+class _Run:
+    """One pass of a job over its chosen tokens."""
+
+    def __init__(self, job: Job, backend: Backend, plan: Plan, chosen: Tensor | None) -> None:
+        self.job, self.backend, self.plan, self.chosen = job, backend, plan, chosen
+        self.tokens = job.tokens if chosen is None else len(chosen)
+        self.rows = job.rows if chosen is None else take(job.rows._replace(live=None), chosen)
+        self.classes = job.student.classes
+        sides = [side for side in (job.student, job.teacher) if side is not None]
+        self.readers = [Reader(side, chosen, backend, plan.tile) for side in sides]
+
+    def forward(self, needs: Needs, goal: Goal | None) -> Outcome:
+        job, plan = self.job, self.plan
+        stats = empty_stats(job, self.tokens)
+        keep, stream = plan.schedule == "keep", plan.schedule == "stream"
+        forms = self._forms(for_gradient=keep or stream)
+        buffers = self._buffers(forms, self.tokens if keep else plan.rows, self.classes)
+        sink = self._sink(needs, unscaled=waits_for_scale(job), overwrite=False) if stream else None
+        if stream and goal is None:
+            goal = unit_goal(job)
+
+        classes = slice(0, self.classes)
+        for tokens in cut(self.tokens, plan.rows):
+            rows, part = self._take(self.rows, tokens), self._take(stats, tokens)
+            chunks = [reader.chunk(tokens, rows.live) for reader in self.readers]
+            blocks = self._views(forms, buffers, tokens, classes, whole=keep)
+            blocks = self._fill(blocks, chunks, rows, part, measure=True)
+            # Slopes that are known beforehand let one sweep both measure and differentiate.
+            at_once = sink is not None and goal is not None and goal.is_linear
+            if not at_once:
+                self._sweep(blocks, rows, part, measure=True)
+            if sink is not None and goal is not None:
+                among_all = tokens if self.chosen is None else self.chosen[tokens]
+                slopes = goal.slopes(part, job.differentiable, among_all)
+                slopes = sink.prepare(slopes, rows.temperature)
+                out = sink.destination(blocks[0], tokens, reuse=True)
+                sink.add(tokens, chunks[0], [self._sweep(blocks, rows, part, at_once, slopes, out)])
+            chunks = blocks = out = None  # freed before their successors are made
+
+        kept, buffers = tuple(buffers) if keep else (), None
+        streamed = () if sink is None else sink.finish()
+        return Outcome(self._spread(stats), plan, self.chosen, kept, streamed)
+
+    def backward(
+        self, needs: Needs, stats: Stats, slopes: Stats, kept: tuple, unscaled: bool
+    ) -> Gradients:
+        plan, forms = self.plan, self._forms(for_gradient=True)
+        buffers = kept or self._buffers(forms, plan.backward_rows, plan.slab)
+        sink = self._sink(needs, unscaled, overwrite=self.job.options.overwrite)
+
+        def pieces(tokens: slice, rows: Rows, chunks: list[Source]) -> Iterator[Piece]:
+            part = self._take(stats, tokens)
+            part_slopes = sink.prepare(self._take(slopes, tokens), rows.temperature)
+            for classes in cut(self.classes, plan.slab):
+                blocks = self._views(forms, buffers, tokens, classes, whole=bool(kept))
+                if not kept:
+                    blocks = self._fill(blocks, chunks, rows, part, measure=False)
+                out = sink.destination(blocks[0], tokens, reuse=not kept)
+                yield self._sweep(blocks, rows, part, False, part_slopes, out)
+
+        for tokens in cut(self.tokens, plan.backward_rows):
+            rows = self._take(self.rows, tokens)
+            chunks = [reader.chunk(tokens, rows.live) for reader in self.readers]
+            sink.add(tokens, chunks[0], pieces(tokens, rows, chunks))
+            chunks = None
+        buffers = None
+        return sink.finish()
+
+    def _take(self, table: Rows | Stats, tokens: slice) -> Rows | Stats:
+        return table if tokens.stop - tokens.start == self.tokens else take(table, tokens)
+
+    def _forms(self, for_gradient: bool) -> list[Form]:
+        job, backend = self.job, self.backend
+        return [block_form(job, reader.source, backend, for_gradient) for reader in self.readers]
+
+    def _buffers(self, forms: list[Form], rows: int, classes: int) -> list[Buffer | None]:
+        pairs = zip(self.readers, forms, strict=True)
+        return [reader.buffer(form, rows, classes) for reader, form in pairs]
+
+    def _sink(self, needs: Needs, unscaled: bool, overwrite: bool) -> DenseGradient | HeadGradient:
+        student = self.job.student
+        if student.weight is None:
+            return DenseGradient(student, overwrite)
+        return HeadGradient(student, needs, self.chosen, self.backend, self.plan, unscaled)
+
+    def _views(
+        self, forms: list[Form], buffers: list, tokens: slice, classes: slice, whole: bool
+    ) -> list[Block]:
+        """Each side's block, at its place in a buffer for everything, or in one that is reused."""
+        place = Buffer.window if whole else Buffer.corner
+        return [
+            reader.view(form, tokens, classes, buffer and place(buffer, tokens, classes))
+            for reader, form, buffer in zip(self.readers, forms, buffers, strict=True)
+        ]
+
+    def _fill(
+        self, blocks: list[Block], chunks: list[Source], rows: Rows, stats: Stats, measure: bool
+    ) -> list[Block]:
+        sides = zip(self.readers, blocks, chunks, (stats, stats.of_teacher()), strict=False)
+        return [
+            reader.fill(block, chunk, rows, known, measure) for reader, block, chunk, known in sides
+        ]
+
+    def _sweep(
+        self,
+        blocks: list[Block],
+        rows: Rows,
+        stats: Stats,
+        measure: bool,
+        slopes: Stats | None = None,
+        out: Block | None = None,
+    ) -> Piece:
+        """Hand the blocks to the backend, in strips if it makes temporaries."""
+        block = blocks[0]
+        count = len(block.values if block.index is None else block.index)
+        strip = self.plan.strip_entries and max(self.plan.strip_entries // block.classes, 1)
+        if strip and count > (strip := self.job.options.strip_rows or strip):
+            for part in cut(count, strip):
+                parts = [take_block(side, part) for side in blocks]
+                gradient = () if out is None else (take(slopes, part), take_block(out, part))
+                self._sweep(parts, take(rows, part), take(stats, part), measure, *gradient)
+            return out, None
+        if self.job.divergence is not None:
+            self.backend.compare(*blocks, self.job.divergence, rows, stats, measure, slopes, out)
+            return out, None
+        measure = measure and not block.measured
+        if measure or slopes is not None:
+            return out, self.backend.sweep(block, rows, stats, measure, slopes, out)
+        return out, None
+
+    def _spread(self, stats: Stats) -> Stats:
+        """The chosen tokens' statistics at their places among all."""
+        if self.chosen is None:
+            return stats
+
+        def spread(column: Tensor) -> Tensor:
+            blank = 0 if column.is_floating_point() else -1
+            everyone = column.new_full((self.job.tokens, *column.shape[1:]), blank)
+            return everyone.index_copy_(0, self.chosen, column)
+
+        return stats._make(None if column is None else spread(column) for column in stats)

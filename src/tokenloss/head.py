@@ -1,0 +1,58 @@
+"""An output head that can run a loss inside its own forward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tokenloss.checks import describe
+from tokenloss.logits import Logits, linear
+
+
+class Head(nn.Linear):
+    """An `nn.Linear` that takes the options of `linear`.
+
+    `head(hidden)` gives real logits. `head(hidden, fn)` gives `fn(linear(hidden, weight, ...))`,
+    computed inside the module's hooks, while FSDP or offloading has the weight in place.
+
+    >>> from tokenloss import cross_entropy
+    >>> head, labels = Head(16, 100, softcap=30.0), torch.randint(100, (8,))
+    >>> head(torch.randn(8, 16), lambda logits: cross_entropy(logits, labels)).shape
+    torch.Size([])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = False,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **linear_options: Any,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.linear_options = linear_options
+        # Refuse bad options now, not at the first step.
+        stand_in = torch.empty(1, 1, device="cpu")
+        linear(stand_in, stand_in.expand(out_features, 1), **linear_options)
+
+    @classmethod
+    def from_linear(cls, module: nn.Linear, **linear_options: Any) -> "Head":
+        """A head that shares the parameters of `module`."""
+        if not isinstance(module, nn.Linear):
+            raise TypeError(f"module must be an nn.Linear, but is {describe(module)}.")
+        if isinstance(module, Head):
+            linear_options = module.linear_options | linear_options
+        head = cls(module.in_features, module.out_features, device="meta", **linear_options)
+        head.weight, head.bias = module.weight, module.bias
+        return head.train(module.training)
+
+    def forward(self, input: Tensor, fn: Callable[[Logits], Any] | None = None) -> Any:
+        logits = linear(input, self.weight, self.bias, **self.linear_options)
+        return logits.materialize() if fn is None else fn(logits)
+
+    def extra_repr(self) -> str:
+        options = (f"{name}={value!r}" for name, value in self.linear_options.items())
+        return ", ".join((super().extra_repr(), *options))

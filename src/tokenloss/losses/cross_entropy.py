@@ -1,0 +1,187 @@
+"""Cross-entropy against hard labels."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from tokenloss.backends.protocol import Stats
+from tokenloss.checks import check_constant, check_floating, check_integer, check_number
+from tokenloss.engine.job import Objective, WeightedSum
+from tokenloss.logits import Logits, linear
+from tokenloss.losses.statistics import publish, requested
+from tokenloss.tokens import Tokens
+
+
+class _WithZLoss(NamedTuple):
+    rest: WeightedSum
+
+    def losses(self, stats: Stats, z_weight: Tensor, *weights: Tensor) -> Tensor:
+        return self.rest.losses(stats, *weights) + z_weight * stats.logsumexp.square()
+
+
+def cross_entropy(
+    logits: Logits | Tensor,
+    target: Tensor,
+    *,
+    mask: Tensor | None = None,
+    token_weight: Tensor | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    normalizer: float | Tensor | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    temperature: float | Tensor = 1.0,
+    shift: bool = False,
+    return_stats: Sequence[str] = (),
+) -> Any:
+    """`-log_softmax(logits / temperature)[target]`, over the live tokens.
+
+    Args:
+        logits: `[..., V]`, a tensor or a `Logits`.
+        target: `[...]`, of any integer dtype.
+        mask: `[...]`. A token is live if this is non-zero and its target is not `ignore_index`.
+            Others give 0 and get no gradient, whatever their inputs hold.
+        token_weight: `[...]`; multiplies each token's loss, and leaves the divisor alone.
+        weight: `[V]`, for each class, as in `F.cross_entropy`.
+        ignore_index: the target of tokens that do not count.
+        reduction: `"mean"` over the live tokens (0 if there are none), `"sum"` or `"none"`.
+        normalizer: replaces the mean's divisor, for gradient accumulation.
+        label_smoothing: as in `F.cross_entropy`.
+        z_loss: adds `z_loss * logsumexp**2` for each token.
+        temperature: a positive number, or `[...]` aligned with the logits.
+        shift: scores position t against target t + 1. `mask` and `token_weight` shift too.
+        return_stats: any of `"entropy"`, `"mean_logit"` and `"argmax"`.
+
+    Returns:
+        The loss in float32 or, with `return_stats`, the loss and a detached `TokenStats`.
+
+    >>> import torch
+    >>> hidden, head = torch.randn(2, 5, 16), torch.zeros(100, 16)
+    >>> cross_entropy(linear(hidden, head), torch.randint(100, (2, 5))).exp().round()
+    tensor(100.)
+    """
+    smoothing = check_number("label_smoothing", label_smoothing, least=0, most=1)
+    z_loss = check_number("z_loss", z_loss, least=0)
+    names = requested("return_stats", return_stats)
+    check_integer("target", target, " For probabilities, use soft_cross_entropy.")
+    tokens = Tokens(
+        logits, target, mask=mask, ignore_index=ignore_index, temperature=temperature, shift=shift
+    )
+    scales = None if token_weight is None else tokens.per_token("token_weight", token_weight)
+
+    def scaled(factor: float) -> Tensor:
+        return tokens.constant(factor) if scales is None else factor * scales
+
+    slopes, mass, class_weight = {"logprob": scaled(smoothing - 1)}, None, None
+    if weight is not None:
+        class_weight = _class_weight(weight, tokens)
+        mass = tokens.blank(class_weight[tokens.target.clamp(0, len(class_weight) - 1)])
+        slopes["logprob"] = slopes["logprob"] * mass
+    if smoothing and class_weight is None:
+        slopes.update(logsumexp=scaled(smoothing), mean_logit=scaled(-smoothing))
+    elif smoothing:
+        slopes["logsumexp"] = scaled(smoothing) * class_weight.mean()
+        slopes["weighted_logit"] = scaled(-smoothing)
+
+    fields, per_token = tuple(slopes), tuple(slopes.values())
+    objective: Objective = WeightedSum(fields)
+    if z_loss:
+        objective, per_token = _WithZLoss(WeightedSum(fields)), (scaled(z_loss), *per_token)
+        fields = fields if smoothing else (*fields, "logsumexp")
+    job = tokens.job(fields, names if return_stats else ())
+    if "weighted_logit" in fields:
+        job = job._replace(student=job.student._replace(class_weight=class_weight))
+    loss, stats = tokens.reduce(job, objective, per_token, reduction, normalizer, mass)
+    return (loss, publish(stats, names, tokens, detach=True)) if return_stats else loss
+
+
+def _class_weight(weight: Tensor, tokens: Tokens) -> Tensor:
+    check_floating("weight", weight)
+    check_constant("weight", weight)
+    source = tokens.source
+    stored = source.inputs.shape[-1] if source.weight is None else len(source.weight)
+    if weight.dim() != 1 or len(weight) not in (source.classes, stored):
+        raise ValueError(
+            f"weight has shape {tuple(weight.shape)}, but must have one entry for each of the "
+            f"{source.classes} classes. To weight tokens, use token_weight."
+        )
+    return weight.detach()[: source.classes].to(tokens.device, tokens.dtype).contiguous()
+
+
+_LINEAR_OPTIONS = (
+    "scale",
+    "softcap",
+    "vocab_size",
+    "low_rank",
+    "memory_budget",
+    "skip_masked",
+    "backend",
+)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, in PyTorch's spelling.
+
+    Takes the keyword arguments of both `linear` and `cross_entropy`.
+    """
+    head = {name: options.pop(name) for name in _LINEAR_OPTIONS if name in options}
+    if options.get("ignore_index", 0) is None:  # PyTorch's way to ask for the default
+        del options["ignore_index"]
+    return cross_entropy(linear(input, linear_weight, linear_bias, **head), target, **options)
+
+
+class CrossEntropyLoss(nn.Module):
+    """`cross_entropy` as a module. What changes with each batch is passed to the call.
+
+    >>> import torch
+    >>> CrossEntropyLoss(reduction="sum")(torch.zeros(2, 1), torch.tensor([0, 0]))
+    tensor(0.)
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        normalizer: float | Tensor | None = None,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        temperature: float | Tensor = 1.0,
+        shift: bool = False,
+        return_stats: Sequence[str] = (),
+    ) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.ignore_index, self.reduction, self.normalizer = ignore_index, reduction, normalizer
+        self.label_smoothing, self.z_loss, self.temperature = label_smoothing, z_loss, temperature
+        self.shift, self.return_stats = shift, return_stats
+
+    def forward(self, logits: Logits | Tensor, target: Tensor, **options: Any) -> Any:
+        """Takes any keyword argument of `cross_entropy`, over the module's own."""
+        settings: dict[str, Any] = {name: getattr(self, name) for name in _SETTINGS}
+        return cross_entropy(logits, target, **{**settings, **options})
+
+
+_SETTINGS = (
+    "weight",
+    "ignore_index",
+    "reduction",
+    "normalizer",
+    "label_smoothing",
+    "z_loss",
+    "temperature",
+    "shift",
+    "return_stats",
+)

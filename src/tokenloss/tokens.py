@@ -1,0 +1,193 @@
+"""Which tokens count: targets, masks, shifting and the mean's divisor."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenloss import engine
+from tokenloss.backends.protocol import Rows, Stats, precise
+from tokenloss.checks import (
+    can_read,
+    check_choice,
+    check_constant,
+    check_integer,
+    check_number,
+    check_tensor,
+    describe,
+)
+from tokenloss.engine.job import Goal, Job, Objective
+from tokenloss.logits import Logits, unwrap
+
+
+class Tokens:
+    """A loss's tokens, checked and laid out flat.
+
+    With `shift`, it is the targets that move, and the last position is masked. The logits stay
+    whole, so that neither they nor their gradient is copied.
+    """
+
+    def __init__(
+        self,
+        logits: Logits | Tensor,
+        target: Tensor | None = None,
+        *,
+        mask: Tensor | None = None,
+        ignore_index: int | None = None,
+        temperature: float | Tensor = 1.0,
+        shift: bool = False,
+        names: tuple[str, str] = ("logits", "target"),
+    ) -> None:
+        self.source, self.options = unwrap(logits, names[0])
+        self.shape = self.source.inputs.shape[:-1]
+        self.device, self.dtype = self.source.inputs.device, precise(self.source.dtype)
+        self.shift = shift
+        if shift and not self.shape:
+            raise ValueError("shift=True needs a token axis, but logits has only classes.")
+
+        self.live = None if mask is None else self.flat("mask", mask)
+        if self.live is not None and self.live.dtype != torch.bool:
+            self.live = self.live != 0
+        self.target = None if target is None else self._target(names[1], target, ignore_index)
+        self.temperature = self._temperature(temperature)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def flat(self, name: str, values: Tensor, *, last: int = 0) -> Tensor:
+        """A per-token input as a vector on the logits' device. A shift puts `last` at each end."""
+        check_tensor(name, values)
+        if values.shape != self.shape:
+            if values.shape != (*self.shape, 1):
+                raise ValueError(self._mismatch(name, values))
+            values = values[..., 0]
+        values = values.to(self.device)
+        if self.shift and self.shape[-1]:
+            values = F.pad(values[..., 1:], (0, 1), value=last)
+        return values.reshape(-1).contiguous()
+
+    def per_token(self, name: str, values: Tensor) -> Tensor:
+        """A per-token input as a vector of floats, with zeros for the masked tokens."""
+        return self.blank(self.flat(name, values).to(self.dtype))
+
+    def blank(self, values: Tensor, fill: float = 0) -> Tensor:
+        """`values`, one row per token, with `fill` for the masked ones."""
+        if self.live is None:
+            return values
+        live = self.live if values.dim() == 1 else self.live.view(-1, *[1] * (values.dim() - 1))
+        return values.where(live, bool(fill) if values.dtype == torch.bool else fill)
+
+    def constant(self, value: float) -> Tensor:
+        return torch.full((self.count,), value, dtype=self.dtype, device=self.device)
+
+    def unflatten(self, values: Tensor) -> Tensor:
+        """Per-token results in the shape of the token axes."""
+        values = values.view((*self.shape, *values.shape[1:]))
+        if not self.shift:
+            return values
+        return values.narrow(len(self.shape) - 1, 0, max(self.shape[-1] - 1, 0)).contiguous()
+
+    def job(
+        self,
+        differentiable: tuple[str, ...],
+        reported: tuple[str, ...] = (),
+        ids: Tensor | None = None,
+    ) -> Job:
+        rows = Rows(self.live, self.target, self.temperature, ids)
+        return Job(self.source, self.options, rows, differentiable, reported)
+
+    def reduce(
+        self,
+        job: Job,
+        objective: Objective,
+        per_token: tuple[Tensor, ...],
+        reduction: str,
+        normalizer: float | Tensor | None,
+        mass: Tensor | None = None,
+    ) -> tuple[Tensor, Stats]:
+        """The reduced loss and the flat statistics. `mass` is each token's part of the divisor."""
+        check_choice("reduction", reduction, ("mean", "sum", "none"))
+        if normalizer is not None and reduction != "mean":
+            raise ValueError(
+                f"normalizer replaces the divisor of the mean, but reduction is {reduction!r}. "
+                "Use reduction='mean', or leave normalizer out."
+            )
+        if reduction == "none":
+            stats = engine.statistics(job)
+            return self.unflatten(self.blank(objective.losses(stats, *per_token))), stats
+        divisor = self.divisor(normalizer, mass) if reduction == "mean" else 1.0
+        return engine.total(job, Goal(objective, per_token, divisor))
+
+    def divisor(
+        self, normalizer: float | Tensor | None, mass: Tensor | None = None
+    ) -> Tensor | float:
+        """The mean's divisor. Where there is no live token it is not 0, so that the mean is."""
+        if normalizer is None and mass is None:
+            return max(self.count, 1) if self.live is None else self.live.sum().clamp(min=1)
+        if normalizer is None:
+            divisor = mass.sum()
+        elif isinstance(normalizer, Tensor):
+            if normalizer.numel() != 1:
+                raise ValueError(f"normalizer must be one number, but is {describe(normalizer)}.")
+            divisor = normalizer.reshape(()).to(self.device, self.dtype)
+        elif check_number("normalizer", normalizer, least=0):
+            return normalizer
+        else:
+            divisor = torch.zeros((), dtype=self.dtype, device=self.device)
+        if self.live is None:
+            return divisor if self.count else 1.0
+        return divisor.where(self.live.any(), 1)
+
+    def check_classes(self, name: str, classes: Tensor, allowed: Tensor | None, fix: str) -> None:
+        """Refuse ids outside the vocabulary, except where `allowed`."""
+        if not can_read(classes):
+            return
+        bad = (classes < 0) | (classes >= self.source.classes)
+        bad = bad if allowed is None else bad & ~allowed
+        if bad.any():
+            raise ValueError(
+                f"{name} holds {classes[bad][0].item()}, but the classes run from 0 to "
+                f"{self.source.classes - 1}. {fix}"
+            )
+
+    def _target(self, name: str, target: Tensor, ignore_index: int | None) -> Tensor:
+        check_integer(name, target, " For probabilities, use soft_cross_entropy.")
+        if target.shape != self.shape:
+            raise ValueError(self._mismatch(name, target))
+        if ignore_index is not None and not isinstance(ignore_index, int):
+            raise TypeError(f"ignore_index must be an int, but is {describe(ignore_index)}.")
+        target = self.flat(name, target.long(), last=ignore_index or 0)
+        if ignore_index is not None:
+            kept = target != ignore_index
+            self.live = kept if self.live is None else self.live & kept
+        if can_read(target):
+            masked = None if self.live is None else ~self.live
+            fix = f"Mask such tokens, or set ignore_index (now {ignore_index})."
+            self.check_classes(name, target, masked, fix)
+        return target
+
+    def _temperature(self, temperature: float | Tensor) -> Tensor | None:
+        if not isinstance(temperature, Tensor):
+            temperature = check_number("temperature", temperature, above=0)
+            return None if temperature == 1 else self.constant(temperature)
+        check_constant("temperature", temperature)
+        if not temperature.dim():
+            temperature = temperature.expand(self.shape)
+        # It belongs to the logits, so it does not shift.
+        shift, self.shift = self.shift, False
+        values = self.blank(self.flat("temperature", temperature.detach()).to(self.dtype), 1)
+        self.shift = shift
+        valid = values > 0
+        if can_read(values) and not valid.all():
+            raise ValueError(f"temperature must be above 0, but holds {values[~valid][0].item()}.")
+        return values.where(valid, math.nan)
+
+    def _mismatch(self, name: str, values: Tensor) -> str:
+        shape = (*self.shape, self.source.classes)
+        message = f"{name} has shape {tuple(values.shape)}, but logits of shape {shape} need "
+        message += f"{tuple(self.shape)}: one entry for each token."
+        if len(shape) > 2 and values.shape == (shape[0], *shape[2:]):
+            message += " Classes go on the last axis; for [B, V, T], pass logits.movedim(1, -1)."
+        return message

@@ -1,0 +1,36 @@
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+
+class Place(NamedTuple):
+    device: str
+    backend: str
+
+
+@pytest.fixture(params=["torch", "triton"], scope="session")
+def place(request):
+    """Each backend, on the GPU if there is one. Without one, kernels run in the interpreter."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return Place("cuda" if HAS_GPU else "cpu", request.param)
+
+
+@pytest.fixture(params=["keep", "stream", "recompute"])
+def schedule(request):
+    from schedules import forcing
+
+    with forcing(request.param):
+        yield request.param
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
