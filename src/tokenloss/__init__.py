@@ -4,18 +4,41 @@ from tokenloss import compat
 from tokenloss.head import Head
 from tokenloss.logits import Logits, dense, linear
 from tokenloss.losses.cross_entropy import CrossEntropyLoss, cross_entropy, linear_cross_entropy
+from tokenloss.losses.divergence import (
+    js_divergence,
+    kl_divergence,
+    soft_cross_entropy,
+    total_variation,
+)
+from tokenloss.losses.objective import token_loss
+from tokenloss.losses.policy import PolicyOutput, group_advantages, policy_loss
+from tokenloss.losses.reinforce import Reinforce
+from tokenloss.losses.sampling import sample
 from tokenloss.losses.statistics import TokenStats, logprobs, token_stats
+from tokenloss.losses.top_k import TopK, top_k
 
 __all__ = [
     "CrossEntropyLoss",
     "Head",
     "Logits",
+    "PolicyOutput",
+    "Reinforce",
     "TokenStats",
+    "TopK",
     "compat",
     "cross_entropy",
     "dense",
+    "group_advantages",
+    "js_divergence",
+    "kl_divergence",
     "linear",
     "linear_cross_entropy",
     "logprobs",
+    "policy_loss",
+    "sample",
+    "soft_cross_entropy",
+    "token_loss",
     "token_stats",
+    "top_k",
+    "total_variation",
 ]

@@ -68,3 +68,24 @@ def check_constant(name: str, value: Tensor) -> None:
 def can_read(tensor: Tensor) -> bool:
     """Whether a check may look at the values. Elsewhere a bad one gives NaN, and costs no wait."""
     return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def check_token_index(index: Any, axes: int) -> None:
+    """Refuse an index that would reach the last of `axes` axes."""
+
+    def consumed(item: Any) -> int:
+        if item is None or item is ... or isinstance(item, bool):
+            return 0
+        if isinstance(item, int | slice):
+            return 1
+        item = torch.as_tensor(item)
+        return item.dim() if item.dtype in (torch.bool, torch.uint8) else 1
+
+    items = index if isinstance(index, tuple) else (index,)
+    if any(item is ... for item in items) or sum(consumed(item) for item in items) >= axes:
+        last = items[-1]
+        if not (last is ... or (isinstance(last, slice) and last == slice(None))):
+            raise IndexError(
+                f"Only the token axes can be indexed, but {index!r} reaches the classes. "
+                "End the index with ':', or use vocab_size or token_stats(ids=...)."
+            )

@@ -1,5 +1,7 @@
 """Drop-in names, for code written against the programs that this library replaces."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,10 +10,12 @@ from tokenloss.engine import schedules
 from tokenloss.engine.job import Goal, WeightedSum
 from tokenloss.logits import Logits, dense, unwrap
 from tokenloss.losses.cross_entropy import cross_entropy
+from tokenloss.losses.divergence import soft_cross_entropy
 from tokenloss.losses.statistics import logprobs
 from tokenloss.tokens import Tokens
 
 __all__ = [
+    "LogSoftmaxLoss",
     "chunked_cross_entropy",
     "compute_cross_entropy",
     "log_softmax_and_gather",
@@ -83,3 +87,16 @@ def triton_cross_entropy_forward_backward(
     needs = goal is not None, False, False, False, False
     outcome = schedules.forward(tokens.job(("logprob",)), needs, goal)
     return outcome.stats.logprob.sum() / -rows, outcome.streamed[0] if goal else None
+
+
+class LogSoftmaxLoss:
+    """SpecForge's loss on soft targets. Unlike the original, it leaves the logits alone."""
+
+    @staticmethod
+    def apply(logits: Tensor, target_p: Tensor, position_mask: Tensor) -> Tensor:
+        """For shapes `[B, T, V]`, `[B, T, V]` and `[B, T, 1]`: the mean over all B * T positions."""
+        check_tensor("target_p", target_p)
+        positions = max(math.prod(target_p.shape[:-1]), 1)
+        return soft_cross_entropy(
+            logits, target_p.detach(), mask=position_mask, normalizer=positions
+        )

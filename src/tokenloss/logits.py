@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenloss import backends
 from tokenloss.backends.protocol import Source
-from tokenloss.checks import check_choice, check_floating, check_number, describe
+from tokenloss.checks import check_choice, check_floating, check_number, check_token_index, describe
 from tokenloss.engine.autograd import materialize
 from tokenloss.engine.job import Options
 
@@ -37,7 +37,7 @@ class Logits:
 
     def __getitem__(self, index: Any) -> "Logits":
         source, options = unwrap(self)
-        _check_token_index(index, source.inputs.dim())
+        check_token_index(index, source.inputs.dim())
         u = None if source.u is None else source.u[index]
         return Logits(source._replace(inputs=source.inputs[index], u=u), options)
 
@@ -233,22 +233,3 @@ def _parse_bytes(text: str) -> int:
         raise ValueError(f"memory_budget={text!r} is not a size. Write it like '512MiB' or '2GB'.")
     number, prefix, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
-
-
-def _check_token_index(index: Any, axes: int) -> None:
-    def consumed(item: Any) -> int:
-        if item is None or item is ... or isinstance(item, bool):
-            return 0
-        if isinstance(item, int | slice):
-            return 1
-        item = torch.as_tensor(item)
-        return item.dim() if item.dtype in (torch.bool, torch.uint8) else 1
-
-    items = index if isinstance(index, tuple) else (index,)
-    if any(item is ... for item in items) or sum(consumed(item) for item in items) >= axes:
-        last = items[-1]
-        if not (last is ... or (isinstance(last, slice) and last == slice(None))):
-            raise IndexError(
-                f"Logits index over the token axes only, but {index!r} reaches the classes. "
-                "End the index with ':', or use vocab_size or token_stats(ids=...)."
-            )

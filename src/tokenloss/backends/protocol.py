@@ -39,6 +39,11 @@ class Source(NamedTuple):
     dtype: torch.dtype  # of the matmul's operands
     class_weight: Tensor | None = None  # for `Stats.weighted_logit`
 
+    @property
+    def stored_classes(self) -> int:
+        """With the padding."""
+        return self.inputs.shape[-1] if self.weight is None else self.weight.shape[0]
+
 
 class Rows(NamedTuple):
     """What is known of each token beforehand. The target and the ids name distinct classes."""

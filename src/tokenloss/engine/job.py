@@ -75,7 +75,7 @@ class Goal(NamedTuple):
     """The scalar `sum(objective.losses(stats, *per_token)) / divisor` over the live tokens."""
 
     objective: Objective
-    per_token: tuple[Tensor, ...]
+    per_token: tuple[Tensor | None, ...]
     divisor: Tensor | float
 
     @property
@@ -84,7 +84,7 @@ class Goal(NamedTuple):
 
     def slopes(self, stats: Stats, fields: tuple[str, ...], tokens: Tensor | slice) -> Stats:
         """The goal's derivatives by `fields` of `stats`, which describes only `tokens`."""
-        per_token = [values.detach()[tokens] for values in self.per_token]
+        per_token = [x if x is None else x.detach()[tokens] for x in self.per_token]
         if isinstance(self.objective, WeightedSum):
             found = dict(zip(self.objective.fields, per_token, strict=True))
         else:

@@ -101,8 +101,7 @@ def _class_weight(weight: Tensor, tokens: Tokens) -> Tensor:
     check_floating("weight", weight)
     check_constant("weight", weight)
     source = tokens.source
-    stored = source.inputs.shape[-1] if source.weight is None else len(source.weight)
-    if weight.dim() != 1 or len(weight) not in (source.classes, stored):
+    if weight.dim() != 1 or len(weight) not in (source.classes, source.stored_classes):
         raise ValueError(
             f"weight has shape {tuple(weight.shape)}, but must have one entry for each of the "
             f"{source.classes} classes. To weight tokens, use token_weight."

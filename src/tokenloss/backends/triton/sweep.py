@@ -159,5 +159,5 @@ def _write_sparse(view, stats, slopes, out, row, known, classes, logprobs, slope
     gradient = _smooth_part(view, stats, slopes, row, columns, logprobs, common + slope)
     gradient -= slope * expm1(logprobs)
     gradient = chain(view, gradient, logprobs + log_total + shift, coldness)
-    gradient = narrow(gradient, out.values.dtype.element_ty)
+    gradient = narrow(gradient, out.data.dtype.element_ty)
     tl.store(address(out, row, columns), gradient, columns < view.classes)

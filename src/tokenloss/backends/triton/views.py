@@ -15,7 +15,7 @@ TILE = tl.constexpr(protocol.TILE)
 class View(NamedTuple):
     """A `Block` with its strides. Triton compiles away whatever is None."""
 
-    values: Tensor
+    data: Tensor
     row_stride: int
     column_stride: int
     width: int
@@ -75,7 +75,7 @@ def offset_base(top):
 def address(view, row, columns):
     if view.index is not None:
         row = tl.load(view.index + row)
-    return view.values + row * view.row_stride + columns.to(tl.int64) * view.column_stride
+    return view.data + row * view.row_stride + columns.to(tl.int64) * view.column_stride
 
 
 @triton.jit
@@ -126,7 +126,7 @@ def chain(view, gradient, logits, coldness):
 @triton.jit
 def write(out, row, columns, gradient):
     """Store a tile of the gradient, with zeros for the padding."""
-    gradient = narrow(tl.where(columns < out.classes, gradient, 0.0), out.values.dtype.element_ty)
+    gradient = narrow(tl.where(columns < out.classes, gradient, 0.0), out.data.dtype.element_ty)
     tl.store(
         address(out, row, columns), gradient, columns < out.width, eviction_policy="evict_first"
     )

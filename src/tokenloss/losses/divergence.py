@@ -1,0 +1,205 @@
+"""Soft targets, and divergences from a teacher."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenloss.backends.divergences import terms
+from tokenloss.backends.protocol import Divergence, Source, Stats
+from tokenloss.checks import can_read, check_constant, check_floating, check_number
+from tokenloss.engine.job import Job, Objective, WeightedSum
+from tokenloss.logits import Logits, unwrap
+from tokenloss.losses.statistics import first_occurrences, flat_ids
+from tokenloss.losses.top_k import TopK
+from tokenloss.tokens import Tokens
+
+Teacher = Logits | Tensor | TopK
+
+
+def soft_cross_entropy(
+    logits: Logits | Tensor,
+    probs: Tensor,
+    *,
+    mask: Tensor | None = None,
+    token_weight: Tensor | None = None,
+    reduction: str = "mean",
+    normalizer: float | Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+) -> Tensor:
+    """`-(probs * log_softmax(logits / temperature)).sum(-1)`, over the live tokens.
+
+    `probs` is `[..., V]` in any float dtype. It need not sum to 1, may be negative, and gets no
+    gradient. The keyword arguments are those of `cross_entropy`.
+
+    >>> soft_cross_entropy(torch.zeros(1, 2), torch.tensor([[0.25, 0.25]]))
+    tensor(0.3466)
+    """
+    tokens = Tokens(logits, mask=mask, temperature=temperature)
+    check_floating("probs", probs)
+    check_constant("probs", probs)
+    source, _ = unwrap(probs, "probs")
+    if source.classes == tokens.source.stored_classes:
+        source = source._replace(classes=tokens.source.classes)
+    job = _paired(tokens, source, Divergence("soft"), "probs")
+    weight = _weights(tokens, token_weight)
+    return tokens.reduce(job, WeightedSum(("divergence",)), (weight,), reduction, normalizer)[0]
+
+
+def kl_divergence(
+    student: Logits | Tensor,
+    teacher: Teacher,
+    *,
+    reverse: bool = False,
+    mask: Tensor | None = None,
+    token_weight: Tensor | None = None,
+    reduction: str = "mean",
+    normalizer: float | Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+) -> Tensor:
+    """`KL(teacher || student)` or, with `reverse`, `KL(student || teacher)`.
+
+    Args:
+        student: `[..., V]`, a tensor of logits or a `Logits`. Its options govern the computation.
+        teacher: logits, a `Logits` with its own width, scale and softcap, or a `TopK`. It gets no
+            gradient. Against a `TopK`, both sides are compared on its ids plus one bucket for all
+            the other classes.
+        reverse: see above.
+        mask, token_weight, reduction, normalizer: as for `cross_entropy`.
+        temperature: divides both sides' logits, with no T² factor. A `TopK` is taken as it is.
+
+    >>> kl_divergence(torch.zeros(1, 2), torch.tensor([[0.9, 0.1]]).log())
+    tensor(0.3681)
+    """
+    tokens = Tokens(student, mask=mask, temperature=temperature, names=("student", ""))
+    divergence = Divergence("reverse" if reverse else "forward")
+    return _diverge(tokens, teacher, divergence, token_weight, reduction, normalizer)
+
+
+def js_divergence(
+    student: Logits | Tensor,
+    teacher: Teacher,
+    *,
+    beta: float = 0.5,
+    mask: Tensor | None = None,
+    token_weight: Tensor | None = None,
+    reduction: str = "mean",
+    normalizer: float | Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+) -> Tensor:
+    """`beta * KL(t || m) + (1 - beta) * KL(s || m)`, with `m = beta * t + (1 - beta) * s`.
+
+    `beta=0` is the forward KL and `beta=1` the reverse, as in GKD (Agarwal et al., 2024).
+    The other arguments are those of `kl_divergence`.
+    """
+    beta = check_number("beta", beta, least=0, most=1)
+    tokens = Tokens(student, mask=mask, temperature=temperature, names=("student", ""))
+    divergence = Divergence(
+        "forward" if beta == 0 else "reverse" if beta == 1 else "jensen_shannon", beta
+    )
+    return _diverge(tokens, teacher, divergence, token_weight, reduction, normalizer)
+
+
+def total_variation(
+    student: Logits | Tensor,
+    teacher: Teacher,
+    *,
+    mask: Tensor | None = None,
+    token_weight: Tensor | None = None,
+    reduction: str = "mean",
+    normalizer: float | Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+) -> Tensor:
+    """`|s - t|.sum(-1) / 2`: 1 minus a draft's acceptance rate in speculative decoding.
+
+    The arguments are those of `kl_divergence`.
+    """
+    tokens = Tokens(student, mask=mask, temperature=temperature, names=("student", ""))
+    return _diverge(
+        tokens, teacher, Divergence("total_variation"), token_weight, reduction, normalizer
+    )
+
+
+def _diverge(
+    tokens: Tokens,
+    teacher: Teacher,
+    divergence: Divergence,
+    token_weight: Tensor | None,
+    reduction: str,
+    normalizer: float | Tensor | None,
+) -> Tensor:
+    per_token: tuple[Tensor, ...] = (_weights(tokens, token_weight),)
+    objective: Objective
+    if isinstance(teacher, TopK):
+        ids, buckets = _buckets(teacher, tokens)
+        job = tokens.job(("id_logprobs", "rest_logprob"), ids=ids)
+        objective = _AgainstBuckets(
+            divergence, rounding=8 * torch.finfo(teacher.logprobs.dtype).eps
+        )
+        per_token = *per_token, ids, buckets
+    else:
+        job = _paired(tokens, unwrap(teacher, "teacher")[0], divergence, "teacher")
+        objective = WeightedSum(("divergence",))
+    return tokens.reduce(job, objective, per_token, reduction, normalizer)[0]
+
+
+def _weights(tokens: Tokens, token_weight: Tensor | None) -> Tensor:
+    if token_weight is None:
+        return tokens.constant(1.0)
+    return tokens.per_token("token_weight", token_weight)
+
+
+def _paired(tokens: Tokens, teacher: Source, divergence: Divergence, name: str) -> Job:
+    if teacher.inputs.shape[:-1] != tokens.shape:
+        raise ValueError(
+            f"{name} has token axes {tuple(teacher.inputs.shape[:-1])}, but the student's logits have "
+            f"{tuple(tokens.shape)}. Give both the same tokens, with classes on the last axis."
+        )
+    if teacher.classes != tokens.source.classes:
+        raise ValueError(
+            f"{name} has {teacher.classes} classes, but the student's logits have "
+            f"{tokens.source.classes}. If one is padded, give its linear() or dense() a vocab_size."
+        )
+    leaves = (None if leaf is None else leaf.detach().to(tokens.device) for leaf in teacher[:5])
+    teacher = Source(*leaves, *teacher[5:])
+    return tokens.job(("divergence",))._replace(teacher=teacher, divergence=divergence)
+
+
+def _buckets(teacher: TopK, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """Distinct ids, and the teacher's logprobs of them and, last, of all other classes."""
+    ids = flat_ids("teacher.ids", teacher.ids, tokens)
+    ids = ids.where(first_occurrences(ids) == torch.arange(ids.shape[1], device=ids.device), -1)
+    listed = teacher.logprobs.detach().to(tokens.device, tokens.dtype).reshape(ids.shape)
+    listed = listed.where(ids != -1, -math.inf)
+    total = listed.logsumexp(1, keepdim=True)
+    too_much = total > 0.05  # well past any rounding
+    if can_read(total) and too_much.any():
+        raise ValueError(
+            f"teacher.logprobs add up to a probability of {total.max().exp():.3g}. They must come "
+            "from a log_softmax over the whole vocabulary, as those of top_k() do."
+        )
+    rest = total.clamp(max=0).expm1().neg().log().masked_fill(too_much, math.nan)
+    return ids, torch.cat([listed, rest], 1)
+
+
+class _AgainstBuckets(NamedTuple):
+    divergence: Divergence
+    rounding: float  # a rest this small may be nothing but the rounding of the listed logprobs
+
+    def losses(self, stats: Stats, weight: Tensor, ids: Tensor, teacher: Tensor) -> Tensor:
+        rest, teacher_rest = stats.rest_logprob[:, None], teacher[:, -1:]
+        student = torch.cat([stats.id_logprobs.where(ids != -1, -math.inf), rest], 1)
+        # Rounding must not make a KL infinite, by giving the teacher a rest or by taking it away.
+        noise = (rest == -math.inf) & (teacher_rest < math.log(self.rounding))
+        teacher_rest = teacher_rest.masked_fill(noise, -math.inf)
+        if self.divergence.kind == "reverse":
+            floor = math.log(torch.finfo(teacher.dtype).eps / 2)
+            teacher_rest = teacher_rest.where(noise, teacher_rest.clamp(min=floor))
+        teacher = torch.cat([teacher[:, :-1], teacher_rest], 1)
+
+        shares, pulls = terms(self.divergence, student.detach(), teacher)
+        # The pulls are the derivatives, and unlike autograd's they are finite at -inf.
+        student = student.where(student.isfinite(), 0)
+        moved = pulls.nan_to_num(math.nan) * (student - student.detach())
+        return weight * (shares + moved).sum(1)

@@ -1,0 +1,41 @@
+"""Drawing tokens."""
+
+import torch
+from torch import Tensor
+
+from tokenloss import engine
+from tokenloss.checks import describe
+from tokenloss.engine import selection
+from tokenloss.logits import Logits
+from tokenloss.tokens import Tokens
+
+
+def sample(
+    logits: Logits | Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    """A token from `softmax(logits / temperature)` at each position, and its logprob.
+
+    The noise is fp32 whatever the dtype, and a class at -inf is never drawn. The logprobs are
+    differentiable, which for a head costs a second pass; under `torch.no_grad` there is one.
+    A row with a NaN, or with no finite logit, gives a logprob of NaN.
+
+    >>> sample(torch.tensor([[-torch.inf, 0.0]]))
+    (tensor([1]), tensor([0.]))
+    """
+    tokens = Tokens(logits, temperature=temperature)
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator, but is {describe(generator)}.")
+    if generator is not None and generator.device.type != tokens.device.type:
+        raise ValueError(
+            f"generator is on {generator.device}, but logits is on {tokens.device}. "
+            f"Use torch.Generator({tokens.device.type!r})."
+        )
+    drawn, logprobs = selection.draw(tokens.job(()), generator)
+    job = tokens.job(("logprob",))
+    if any(engine.needs_of(job)):
+        rows = job.rows._replace(target=drawn.clone())  # the caller may change its own
+        logprobs = engine.statistics(job._replace(rows=rows)).logprob
+    return tokens.unflatten(drawn), tokens.unflatten(logprobs)
