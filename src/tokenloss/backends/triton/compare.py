@@ -43,6 +43,7 @@ def compare(
         divergence.beta,
         KIND=divergence.kind,
         MEASURE=measure,
+        GRADIENT=slopes is not None,
         NEW_STUDENT=measure and not block.measured,
         NEW_TEACHER=measure and not teacher.measured,
         LINES=tile_lines(block.classes, LINES),
@@ -62,6 +63,7 @@ def _compare(
     beta,
     KIND: tl.constexpr,
     MEASURE: tl.constexpr,
+    GRADIENT: tl.constexpr,
     NEW_STUDENT: tl.constexpr,
     NEW_TEACHER: tl.constexpr,
     LINES: tl.constexpr,
@@ -87,7 +89,7 @@ def _compare(
         else:
             total_pull = tl.load(stats.total_pull + row)
 
-        if slopes is not None:
+        if GRADIENT:
             slope, steps = tl.load(slopes.divergence + row), tl.cdiv(out.width, LINES * TILE)
             for step in range(steps):  # backwards, to meet what is still in the cache
                 columns, logits, p, _, pull = _tile(
@@ -103,7 +105,7 @@ def _compare(
         if MEASURE:
             blank(stats, row)
             blank(teacher_stats, row)
-        if slopes is not None:
+        if GRADIENT:
             write_zeros(out, row, LINES)
 
 

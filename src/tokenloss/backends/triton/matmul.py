@@ -37,14 +37,8 @@ class Partials(NamedTuple):
     best: Tensor | None = None
 
 
-class LowRank(NamedTuple):
-    u: Tensor
-    b: Tensor
-    rank: int
-
-
-def low_rank_of(head: Source) -> LowRank | None:
-    return None if head.u is None else LowRank(head.u, head.b, head.u.shape[1])
+def rank_of(head: Source) -> int:
+    return 0 if head.u is None else head.u.shape[1]
 
 
 def matmul(
@@ -59,7 +53,7 @@ def matmul(
 ) -> None:
     """Fill `block` and `partials`. With `redo`, only for the rows in `span` (see `project`)."""
     (tokens, width), tile = head.inputs.shape, protocol.TILE
-    low_rank, out = low_rank_of(head), None
+    out = None
     if block.form != "unstored":
         out = TensorDescriptor(
             block.values, [tokens, block.classes], block.values.stride(), [ROWS, tile]
@@ -70,7 +64,8 @@ def matmul(
         TensorDescriptor.from_tensor(head.weight, [TILES * tile, DEPTH]),
         out,
         view_of(block),
-        low_rank,
+        head.u,
+        head.b,
         rows,
         shifts,
         partials,
@@ -78,7 +73,7 @@ def matmul(
         int(redo),
         tokens,
         WIDTH=width,
-        RANK=low_rank.rank if low_rank else 0,
+        RANK=rank_of(head),
         FORM=block.form,
         RAGGED=block.classes % tile != 0,
         ROWS=ROWS,
@@ -86,7 +81,7 @@ def matmul(
         DEPTH=DEPTH,
         GROUP=GROUP,
         num_warps=WARPS,
-        num_stages=STAGES - (low_rank is not None),  # its operands need shared memory too
+        num_stages=STAGES - (head.u is not None),  # the low-rank operands need shared memory too
         enable_fp_fusion=False,  # so that every variant rounds alike
     )
 
@@ -97,7 +92,8 @@ def _matmul(
     weight,
     out,
     view,
-    low_rank,
+    u,
+    b,
     rows,
     shifts,
     partials,
@@ -131,8 +127,8 @@ def _matmul(
         for depth in range(0, WIDTH, DEPTH):
             total = dot(inputs.load([top_row, depth]), weight.load([left, depth]).T, total)
         row = top_row + tl.arange(0, ROWS)
-        if low_rank is not None:
-            total = _add_low_rank(total, low_rank, row, tokens, left, view.classes, RANK)
+        if RANK:
+            total = _add_low_rank(total, u, b, row, tokens, left, view.classes, RANK)
 
         shift, target, coldness = _row_inputs(view, rows, shifts, row, tokens)
         shared = view, rows, partials, row, tokens, top_row, shift, target, coldness
@@ -145,15 +141,15 @@ def _matmul(
 
 
 @triton.jit
-def _add_low_rank(total, low_rank, row, tokens, left, classes, RANK: tl.constexpr):
+def _add_low_rank(total, u, b, row, tokens, left, classes, RANK: tl.constexpr):
     columns = left + tl.arange(0, total.shape[1])
     for start in tl.static_range(0, RANK, 32):
         ranks = start + tl.arange(0, 32)[None, :]
-        u_at = low_rank.u + row[:, None].to(tl.int64) * RANK + ranks
-        b_at = low_rank.b + columns[:, None].to(tl.int64) * RANK + ranks
-        u = tl.load(u_at, (row[:, None] < tokens) & (ranks < RANK), 0.0)
-        b = tl.load(b_at, (columns[:, None] < classes) & (ranks < RANK), 0.0)
-        total = dot(u, b.T, total)
+        u_at = u + row[:, None].to(tl.int64) * RANK + ranks
+        b_at = b + columns[:, None].to(tl.int64) * RANK + ranks
+        u_tile = tl.load(u_at, (row[:, None] < tokens) & (ranks < RANK), 0.0)
+        b_tile = tl.load(b_at, (columns[:, None] < classes) & (ranks < RANK), 0.0)
+        total = dot(u_tile, b_tile.T, total)
     return total
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from tokenloss.backends import protocol
 from tokenloss.backends.protocol import Block, Rows, Source, Stats
-from tokenloss.backends.triton.matmul import Partials, low_rank_of, matmul
+from tokenloss.backends.triton.matmul import Partials, matmul, rank_of
 from tokenloss.backends.triton.numerics import INF, LOWEST, coarse_tanh, exp, finite_gap
 from tokenloss.backends.triton.statistics import blank, finish, is_live, put
 from tokenloss.backends.triton.views import TILE, coldness_of, view_of
@@ -50,9 +50,9 @@ def project(
         matmul(head, rows, block, None, partials, cores)
     else:
         picked, span = torch.empty_like(stats.shift), head.inputs.new_empty(2, dtype=torch.int32)
-        operands = head.inputs, head.inputs.stride(0), head.weight, *head.weight.stride()[:1]
-        width, low_rank = head.inputs.shape[1], low_rank_of(head)
-        _pick[(tokens,)](*operands, width, low_rank, view, rows, picked, stats.shift, span)
+        inputs, weight = (head.inputs, head.inputs.stride(0)), (head.weight, head.weight.stride(0))
+        operands = *inputs, *weight, head.inputs.shape[1], head.u, head.b, rank_of(head)
+        _pick[(tokens,)](*operands, view, rows, picked, stats.shift, span)
         matmul(head, rows, block, stats.shift, partials, cores, span)
         _guard[(tokens,)](view, rows, partials.tops, stats.shift, span, num_warps=2)
         matmul(head, rows, block, stats.shift, partials, cores, span, redo=True)
@@ -71,7 +71,7 @@ def _dot(left, right, size):
 
 @triton.jit
 def _pick(
-    inputs, input_stride, weight, weight_stride, width, low_rank, view, rows, picked, shifts, span
+    inputs, input_stride, weight, weight_stride, width, u, b, rank, view, rows, picked, shifts, span
 ):
     """The target's logit, which is also the row's first shift."""
     row = tl.program_id(0).to(tl.int64)
@@ -79,9 +79,8 @@ def _pick(
     here = (column >= 0) & (column < view.classes)
     column = tl.where(here, column, 0)
     logit = _dot(inputs + row * input_stride, weight + column * weight_stride, width)
-    if low_rank is not None:
-        rank = low_rank.rank
-        logit += _dot(low_rank.u + row * rank, low_rank.b + column * rank, rank)
+    if u is not None:
+        logit += _dot(u + row * rank, b + column * rank, rank)
     if view.bias is not None:
         logit += tl.load(view.bias + column).to(tl.float32)
     if view.scale is not None:

@@ -95,7 +95,7 @@ def measure_row(view, rows, stats, row, coldness, ids, LINES: tl.constexpr, IDS:
             best_logit = tl.maximum(tile_best, best_logit)
         if rows.target is not None:
             summed &= columns != target
-        if ids is not None:
+        if IDS:
             words = tl.load(ids.bits + row * ids.words + (columns >> 5), columns < view.classes, 0)
             summed &= ((words >> (columns & 31)) & 1) == 0
         logits = tl.where(summed, logits, -INF)
@@ -110,7 +110,7 @@ def measure_row(view, rows, stats, row, coldness, ids, LINES: tl.constexpr, IDS:
     put(stats.argmax, row, view.first + best)
 
     shift, valid = tl.maximum(top, picked), True
-    if ids is not None:
+    if IDS:
         slots = tl.arange(0, IDS)
         classes = tl.load(rows.ids + row * ids.count + slots, slots < ids.count, -1)
         id_columns = column_of(view, classes)
@@ -120,12 +120,12 @@ def measure_row(view, rows, stats, row, coldness, ids, LINES: tl.constexpr, IDS:
         valid = (tl.min(classes) >= -1) & (tl.max(classes) < view.vocab)
     others = rest * exp(top - shift)
     moment = exp(top - shift) * (moment + rest * finite_gap(top - shift))
-    if ids is not None:
+    if IDS:
         gaps = id_logits - shift
         others += tl.sum(exp(gaps))
         moment += tl.sum(exp(gaps) * finite_gap(gaps))
     log_total, logprob = finish(view, rows, stats, row, picked, shift, others, moment, valid)
-    if ids is not None:
+    if IDS:
         id_logprobs = tl.where(classes == -1, 0.0, gaps - log_total)
         tl.store(stats.id_logprobs + row * ids.count + slots, id_logprobs, slots < ids.count)
         tl.store(stats.rest_logprob + row, (top - shift) + tl.log(rest) - log_total)

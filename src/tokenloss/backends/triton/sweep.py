@@ -48,6 +48,7 @@ def sweep(
         out and view_of(out),
         ids,
         MEASURE=measure,
+        GRADIENT=slopes is not None,
         LINES=tile_lines(block.classes, LINES),
         IDS=triton.next_power_of_2(ids.count) if ids else 0,
         num_warps=WARPS,
@@ -70,6 +71,7 @@ def _sweep(
     out,
     ids,
     MEASURE: tl.constexpr,
+    GRADIENT: tl.constexpr,
     LINES: tl.constexpr,
     IDS: tl.constexpr,
 ):
@@ -83,19 +85,19 @@ def _sweep(
         else:
             shift, log_total = tl.load(stats.shift + row), tl.load(stats.log_total + row)
             logprob = get(stats.logprob, row)
-        if slopes is not None:
+        if GRADIENT:
             if MEASURE:
                 # Such slopes would read statistics that another thread is still storing.
-                tl.static_assert(slopes.entropy is None and ids is None)
+                tl.static_assert(slopes.entropy is None and not IDS)
             known = shift, log_total, logprob, coldness
             _differentiate(view, rows, stats, slopes, out, ids, row, known, LINES, IDS)
     else:
         if MEASURE:
             blank(stats, row)
-            if ids is not None:
+            if IDS:
                 slots = tl.arange(0, IDS)
                 tl.store(stats.id_logprobs + row * ids.count + slots, 0.0, slots < ids.count)
-        if slopes is not None:
+        if GRADIENT:
             write_zeros(out, row, LINES)
 
 
@@ -107,7 +109,7 @@ def _differentiate(
     shift, log_total, logprob, coldness = known
     target_slope = get(slopes.logprob, row)
     common = get(slopes.logsumexp, row) - target_slope - get(slopes.rest_logprob, row)
-    if ids is not None:
+    if IDS:
         slots = row * ids.count + tl.arange(0, IDS)
         classes = tl.load(rows.ids + slots, tl.arange(0, IDS) < ids.count, -1)
         id_slopes = tl.zeros((IDS,), tl.float32)
@@ -132,7 +134,7 @@ def _differentiate(
     if rows.target is not None:
         target = tl.load(rows.target + row)
         _write_sparse(view, stats, slopes, out, row, known, target, logprob, target_slope, common)
-    if ids is not None:
+    if IDS:
         id_logprobs = tl.load(stats.id_logprobs + slots, classes != -1, 0.0)
         _write_sparse(view, stats, slopes, out, row, known, classes, id_logprobs, id_slopes, common)
 
