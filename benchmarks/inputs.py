@@ -60,9 +60,10 @@ def matmul_floor(hidden, weight, teacher=None):
         for rows, logprobs in logprob_chunks(hidden, weight):
             probs[rows, :classes] = logprobs.exp()
     hidden, weight = hidden.detach(), F.pad(weight.detach(), (0, 0, 0, -classes % 64))
+    logits = hidden.new_empty(len(hidden), len(weight))  # on a CPU, fresh pages would cost time
 
     def floor():
-        F.linear(hidden, weight)
+        torch.mm(hidden, weight.T, out=logits)
         if teacher is not None:
             F.linear(*teacher)
         if needs_hidden:

@@ -19,7 +19,7 @@ from tokenloss._measure import device_name, elapsed_ms, peak_bytes, training_set
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 # Steps, sequences in a batch, and tokens in a sequence.
-DEFAULT_SIZES = {"cuda": (40, 16, 512), "cpu": (6, 4, 256)}
+DEFAULT_SIZES = {"cuda": (40, 16, 512), "cpu": (5, 6, 128)}
 PLOT_WIDTH, PLOT_HEIGHT = 30, 9
 
 
@@ -105,7 +105,7 @@ def report(pytorch, fused):
     line("time a step", *(f" {run.milliseconds:,.0f} ms" for run in runs))
     line("peak memory", *(f" {run.peak_bytes / 2**20:,.0f} MiB" for run in runs))
     gap = (torch.tensor(pytorch.losses) - torch.tensor(fused.losses)).abs().max()
-    print(f"\nThe curves differ by at most {gap:.1e}.")
+    print(f"\nThe curves differ by at most {gap:.1e}. Each step sees new text, so they are noisy.")
     print("Memory is above the weights, their gradients and the optimizer's state.")
 
 
