@@ -178,7 +178,7 @@ def _epilogue(logits, left, out, shifts, shared, FORM: tl.constexpr, RAGGED: tl.
     if view.scale is not None:
         logits *= view.scale
     if view.softcap is not None:
-        squashed = coarse_tanh(logits * (1 / view.softcap))
+        squashed = coarse_tanh(logits, 1 / view.softcap)
         logits = squashed * view.softcap
     if rows.temperature is not None:
         logits *= coldness
@@ -212,7 +212,7 @@ def _epilogue(logits, left, out, shifts, shared, FORM: tl.constexpr, RAGGED: tl.
     masses = tl.exp2(exponents)
     if FORM == "exponentials":
         if view.softcap is not None:
-            out.store([top_row, left], narrow(masses * (1 - squashed * squashed), tl.bfloat16))
+            out.store([top_row, left], narrow(masses * tl.fma(squashed, -squashed, 1.0), tl.bfloat16))
         else:
             out.store([top_row, left], narrow(masses, tl.bfloat16))
     if partials.sums is not None:

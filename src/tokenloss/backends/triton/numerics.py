@@ -31,17 +31,20 @@ def log1p(x):
 
 
 @triton.jit
-def coarse_tanh(x):
-    """Within 2e-7 absolute. The hardware's tanh is as coarse as bf16 logits."""
-    return 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1)
+def coarse_tanh(x, gain):
+    """`tanh(x * gain)` within 1e-6, in few instructions. The hardware's is as coarse as bf16."""
+    root = tl.rsqrt(tl.exp2(x * (gain * (2 * LOG2E))) + 1)
+    return tl.fma(root * root, -2.0, 1.0)
 
 
 @triton.jit
 def tanh(x):
     """Within 2e-7 relative: near 0 it is a Padé approximant."""
     square = x * x
-    small = x * (945 + square * (105 + square)) / (945 + square * (420 + square * 15))
-    return tl.where(square < 0.5, small, coarse_tanh(x))
+    near = square < 0.5
+    above = tl.where(near, x * (945 + square * (105 + square)), -2.0)
+    below = tl.where(near, 945 + square * (420 + square * 15), exp(2 * x) + 1)
+    return above / below + tl.where(near, 0.0, 1.0)
 
 
 @triton.jit

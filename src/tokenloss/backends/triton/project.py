@@ -86,7 +86,7 @@ def _pick(
     if view.scale is not None:
         logit *= view.scale
     if view.softcap is not None:
-        logit = coarse_tanh(logit * (1 / view.softcap)) * view.softcap
+        logit = coarse_tanh(logit, 1 / view.softcap) * view.softcap
     logit *= coldness_of(rows, row)
     tl.store(picked + row, tl.where(here, logit, -INF))
     tl.store(shifts + row, logit)
