@@ -1,0 +1,117 @@
+"""`verify`: one batch through the stock forward and through the fused one."""
+
+import math
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tokenloss.hf import hooks
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a fused step compares with the stock one.
+
+    Attributes:
+        fused: whether the logits were never computed.
+        reason: why they were, or None.
+        loss_error: the difference of the losses, relative to the stock loss.
+        grad_error: the norm of the difference of all gradients, relative to the stock norm.
+    """
+
+    fused: bool
+    reason: str | None
+    loss_error: float
+    grad_error: float
+
+
+def verify(model: nn.Module, batch: Mapping[str, Any]) -> Report:
+    """Runs `model(**batch)` forward and backward with and without fusion, and compares the two.
+
+    The model need not be enabled, and may be in either mode. Its gradients, its buffers and the
+    random state are left as they were. The stock step needs its usual memory.
+    """
+    inner = hooks.unwrap(model)
+    if batch.get("labels") is None:
+        raise ValueError(f"batch needs 'labels', for a loss, but has only {list(batch)}.")
+    found = hooks.detach(inner)
+    try:
+        stock_loss, stock_gradients = _step(model, batch)
+        hooks.enable(model, eval_logits=False, **({} if found is None else found.options))
+        settings = inner._tokenloss
+        settings.quiet = True
+        loss, gradients = _step(model, batch)
+    finally:
+        hooks.detach(inner)
+        if found is not None:
+            hooks.attach(inner, found)
+    reason = settings.reasons[0] if settings.reasons else None
+    errors = _error([loss], [stock_loss]), _error(gradients, stock_gradients)
+    return Report(reason is None, reason, *errors)
+
+
+def _step(model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, list[Tensor | None]]:
+    inputs = {name: x.clone() if isinstance(x, Tensor) else x for name, x in batch.items()}
+    with _restoring_model(model), _restoring_random_state(model), torch.enable_grad():
+        output = model(**inputs)
+        loss = output["loss"] if isinstance(output, Mapping) else output[0]
+        if loss.requires_grad:
+            loss.sum().backward()  # `autograd.grad` would fail under reentrant checkpointing.
+        return loss.detach(), [parameter.grad for parameter in model.parameters()]
+
+
+@contextmanager
+def _restoring_model(model: nn.Module) -> Iterator[None]:
+    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    ]
+    model.zero_grad(set_to_none=True)
+    try:
+        yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+        for module, name, buffer, values in buffers:
+            setattr(module, name, buffer)
+            if not buffer.is_meta and not torch.equal(buffer, values):
+                buffer.detach().copy_(values)
+
+
+@contextmanager
+def _restoring_random_state(model: nn.Module) -> Iterator[None]:
+    import numpy as np  # Speech models draw their masks from it.
+
+    devices = {x.device for x in model.parameters() if x.device.type not in ("cpu", "meta")}
+    kind = next((device.type for device in devices), "cuda")
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(list(devices), device_type=kind):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _error(values: list[Any], references: list[Any]) -> float:
+    """The relative error of many tensors taken as one vector. None counts as zeros."""
+    difference = size = 0.0
+    for value, reference in zip(values, references, strict=True):
+        if value is not None or reference is not None:
+            value = torch.zeros_like(reference) if value is None else value
+            reference = torch.zeros_like(value) if reference is None else reference
+            difference += _norm(value - reference) ** 2
+            size += _norm(reference) ** 2
+    return math.sqrt(difference / size if size else difference)
+
+
+def _norm(values: Any) -> float:
+    norm: Any = values.float().norm()
+    return float(norm.full_tensor() if hasattr(norm, "full_tensor") else norm)

@@ -1,0 +1,64 @@
+"""Model types chosen for their differences. `sweep.py` runs them all."""
+
+import pytest
+
+from hf.models import assert_same, batch, build, example, our_warnings, step
+from tokenloss import hf
+
+FUSED = {
+    "llama": "the usual forward",
+    "gemma2": "divide, tanh, multiply",
+    "recurrent_gemma": "F.tanh",
+    "xlstm": "a cast, then a scalar times tanh",
+    "cohere": "logit_scale",
+    "granite": "logits_scaling divides the logits",
+    "hyperclovax": "logits_scaling multiplies them",
+    "minicpm3": "logits_scaling divides the hidden states",
+    "falcon_h1": "a multiplier that is kept on the backbone",
+    "inkling_text": "the vocabulary's padding is sliced off",
+    "mixtral": "an auxiliary loss",
+    "mamba": "reads the head's weight, for its dtype",
+    "phi": "a bias",
+    "gpt2": "tied weights and dropout",
+    "opt": "contiguous",
+    "bart": "nn.CrossEntropyLoss, with no shift",
+    "bert": "the head lies deep in another module",
+    "modernbert-decoder": "lm_head is not the head",
+    "xlm": "the head's parent computes the loss",
+    "git": "the image's tokens are sliced off",
+    "gemma3+image": "an image, and a nested config",
+    "llava+image": "an image",
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_fused_step_equals_the_stock_one(name):
+    model, inputs = example(name)
+    stock = step(model, inputs)
+    ours = step(hf.enable(model, strict=True), inputs)
+    assert ours[0].logits is None
+    assert_same(ours, stock)
+
+
+@pytest.mark.parametrize(
+    ("make", "operation"),
+    [
+        (lambda: example("chameleon+image"), "__setitem__"),
+        (lambda: example("prophetnet"), "transpose"),
+        (lambda: (build("bamba", z_loss_coefficient=0.1), batch()), "logsumexp"),
+    ],
+    ids=["chameleon", "prophetnet", "bamba"],
+)
+def test_a_model_that_needs_its_logits_gets_them_and_warns_once(make, operation):
+    model, inputs = make()
+    stock = step(model, inputs)
+    hf.enable(model)
+    with our_warnings() as warnings:
+        step(model, inputs)
+        ours = step(model, inputs)
+    assert len(warnings) == 1
+    assert operation in warnings[0]
+    assert_same(ours, stock)
+    assert ours[0].logits.allclose(stock[0].logits)
+    with pytest.raises(RuntimeError, match=operation):
+        hf.enable(model, strict=True)(**inputs)

@@ -1,0 +1,195 @@
+import copy
+import inspect
+import pickle
+import subprocess
+import sys
+
+import accelerate
+import pytest
+import torch
+import transformers
+
+from hf.models import DEVICE, VOCAB, assert_same, batch, build, our_warnings, step
+from tokenloss import hf
+
+
+def test_importing_needs_no_hugging_face_library():
+    code = (
+        "import sys, tokenloss.hf\n"
+        "assert not {'transformers', 'peft', 'trl', 'accelerate'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", f"import sys; sys.path = {sys.path}\n{code}"], check=True)
+
+
+def test_both_backends(place):
+    model = hf.enable(build("gemma2"), strict=True, backend=place.backend)
+    assert_same(step(model, batch()), step(build("gemma2"), batch()))
+
+
+def test_the_logits_are_never_allocated():
+    class Largest(torch.utils._python_dispatch.TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    model, inputs = build("gemma2", vocab_size=4096), batch(rows=32, length=32)
+    with Largest() as stock:
+        step(model, inputs)
+    with Largest() as ours:
+        step(hf.enable(model, memory_budget="6MiB", backend="torch"), inputs)
+    assert stock.size == 32 * 32 * 4096
+    assert ours.size < stock.size / 2
+
+
+def test_logits_are_real_without_labels_in_eval_and_in_generate():
+    stock, model, inputs = build("gemma2"), hf.enable(build("gemma2")), batch()
+    ids = inputs["input_ids"]
+    assert torch.equal(model(ids).logits, stock(ids).logits)
+    assert torch.equal(model.eval()(**inputs).logits, stock.eval()(**inputs).logits)
+    assert torch.equal(*(x.generate(ids, max_new_tokens=3) for x in (model, stock)))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_loss_only_evaluation(mode):
+    with mode():
+        output = hf.enable(build().eval(), eval_logits=False, strict=True)(**batch())
+    assert output.logits is None
+    torch.testing.assert_close(output.loss, build().eval()(**batch()).loss.detach())
+
+
+def test_positional_labels_and_tuple_outputs():
+    model, inputs = build(), batch()
+    arguments = inputs["input_ids"], None, None, None, None, inputs["labels"]
+    stock = model(*arguments, return_dict=False)
+    ours = hf.enable(model, strict=True)(*arguments, return_dict=False)
+    assert len(ours) == len(stock)
+    assert ours[1] is None
+    torch.testing.assert_close(ours[0], stock[0])
+
+
+def test_the_loss_may_be_scaled_in_place():
+    gradients = []
+    for model in build(), hf.enable(build()):
+        loss = model(**batch()).loss
+        loss *= 3
+        gradients.append(torch.autograd.grad(loss, model.lm_head.weight))
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_batch_with_no_label_gives_zero():
+    inputs = batch()
+    inputs["labels"].fill_(-100)
+    output, gradients = step(hf.enable(build()), inputs)
+    assert output.loss == 0
+    assert not any(gradient.any() for gradient in gradients.values())
+
+
+def test_disable_leaves_no_trace():
+    model = build()
+    before = set(vars(model)), set(vars(model.lm_head)), inspect.signature(model.forward)
+    step(hf.enable(hf.enable(model)), batch())
+    assert inspect.signature(model.forward) == before[2]
+    assert hf.disable(hf.disable(model)) is model
+    assert (set(vars(model)), set(vars(model.lm_head))) == before[:2]
+    assert b"tokenloss" not in pickle.dumps(model)
+    assert torch.equal(model(**batch()).logits, build()(**batch()).logits)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_is_enabled_and_independent(clone):
+    model = hf.enable(build(), strict=True)
+    model(**batch())
+    twin = clone(model)
+    ours = step(twin, batch())
+    assert ours[0].logits is None
+    assert model.lm_head.weight.grad is None
+    assert_same(ours, step(build(), batch()))
+    assert hf.disable(twin)(**batch()).logits is not None
+    assert model(**batch()).logits is None
+
+
+def test_it_saves_the_same_files(tmp_path):
+    model = hf.enable(build())
+    step(model, batch())
+    model.save_pretrained(tmp_path / "ours")
+    build().save_pretrained(tmp_path / "stock")
+    ours, stock = ({x.name: x.read_bytes() for x in y.iterdir()} for y in tmp_path.iterdir())
+    assert ours == stock
+
+
+def test_the_head_may_be_replaced_later():
+    models = build(), hf.enable(build(), strict=True)
+    for model in models:
+        torch.manual_seed(0)
+        model.set_output_embeddings(torch.nn.Linear(64, VOCAB, device=DEVICE))
+        model.resize_token_embeddings(VOCAB + 9, mean_resizing=False)
+    assert_same(step(models[1], batch()), step(models[0], batch()))
+
+
+def test_an_offloaded_head_is_fused():
+    model = hf.enable(build(), strict=True)
+    accelerate.cpu_offload(model, torch.device(DEVICE))
+    assert model.lm_head.weight.is_meta
+    for _ in range(2):
+        torch.testing.assert_close(model(**batch()).loss, build()(**batch()).loss)
+
+
+class Doubled(torch.nn.Linear):
+    def forward(self, hidden):
+        return 2 * super().forward(hidden)
+
+
+class Packed(torch.nn.Parameter):
+    """As torchao's quantised weights are: a subclass, in an ordinary nn.Linear."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__
+
+
+def pack(head):
+    head.weight.__class__ = Packed
+
+
+ODD_HEADS = {
+    "not a plain nn.Linear": lambda head: setattr(head, "__class__", Doubled),
+    "has been replaced": lambda head: setattr(head, "forward", lambda x: 2 * x @ head.weight.T),
+    "quantised": pack,
+    "hook on the head": lambda head: head.register_forward_hook(lambda *x: x[2] * 2),
+    "a hook on the": lambda head: head.register_forward_hook(lambda *x: x[2].mul_(2)),
+    "uses the logits": lambda head: head.register_forward_hook(lambda *x: x[2][:, :]),
+}
+
+
+@pytest.mark.parametrize("reason", ODD_HEADS)
+def test_a_head_that_cannot_be_fused_runs_as_it_is_and_says_so(reason):
+    model = build()
+    ODD_HEADS[reason](model.lm_head)
+    stock = step(model, batch())
+    with our_warnings() as warnings:
+        ours = step(hf.enable(model), batch())
+    assert len(warnings) == 1
+    assert reason in warnings[0]
+    assert_same(ours, stock)
+    with pytest.raises(RuntimeError, match=reason):
+        hf.enable(model, strict=True)(**batch())
+
+
+def test_a_model_with_no_head_says_so():
+    model = hf.enable(build(auto=transformers.AutoModelForTokenClassification), strict=True)
+    with pytest.raises(RuntimeError, match="no head"):
+        model(**batch())
+
+
+def test_refusals():
+    with pytest.raises(TypeError, match="transformers model"):
+        hf.enable(torch.nn.Linear(2, 2))
+    with pytest.raises(TypeError, match="softcap=30"):
+        hf.enable(build(), softcap=30)
+    with pytest.raises(ValueError, match="memory_budget"):
+        hf.enable(build(), memory_budget="plenty")
+    inputs = batch()
+    inputs["labels"][0, -1] = VOCAB
+    with pytest.raises(ValueError, match=f"holds {VOCAB}"):
+        hf.enable(build().cpu())(**{name: x.cpu() for name, x in inputs.items()})

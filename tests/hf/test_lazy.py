@@ -1,0 +1,118 @@
+"""What a model may do between its head and its loss."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from transformers.modeling_outputs import CausalLMOutput
+
+from hf.models import DEVICE, VOCAB, assert_same, batch, our_warnings, step
+from tokenloss import hf
+
+
+class Toy(transformers.PreTrainedModel):
+    def __init__(self, loss):
+        super().__init__(transformers.PreTrainedConfig())
+        torch.manual_seed(0)
+        self.embed_tokens = torch.nn.Embedding(VOCAB, 16)
+        self.lm_head = torch.nn.Linear(16, VOCAB)
+        self.loss = loss
+        self.to(DEVICE)
+
+    def forward(self, input_ids, attention_mask, labels):
+        logits = self.lm_head(self.embed_tokens(input_ids))
+        return CausalLMOutput(loss=self.loss(logits, labels), logits=logits)
+
+
+def ce(logits, labels, **options):
+    return F.cross_entropy(logits.reshape(-1, logits.size(-1)), labels.reshape(-1), **options)
+
+
+def ramp(size):
+    return torch.linspace(0.5, 2, size, device=DEVICE)
+
+
+def changed_through_a_view(z, y):
+    before = z * 2
+    z[:, :, :5].mul_(3)
+    return ce(z, y) + ce(before, y)
+
+
+def changed_through_an_alias(z, y):
+    alias = z
+    alias /= 3
+    return ce(z, y)
+
+
+FUSED = {
+    "scales around tanh": lambda z, y: ce(3 * (z.mul(2) / 5).tanh().div(0.7), y),
+    "bare tanh": lambda z, y: ce(torch.tanh(z), y),
+    "shift": lambda z, y: ce(z[..., :-1, :].contiguous(), y[:, 1:]),
+    "one row, every other token": lambda z, y: ce(z[1, ::2], y[1, ::2]),
+    "slice after reshape": lambda z, y: ce(z.flatten(0, -2)[5:], y.flatten()[5:]),
+    "fewer classes": lambda z, y: ce(z[:, 1:, :-2], y[:, 1:]),
+    "ellipsis last": lambda z, y: ce(z[:1, ...], y[:1]),
+    "inferred classes": lambda z, y: ce(z.view(24, -1), y),
+    "casts": lambda z, y: ce(z.to(torch.float64).to(y.device).float(), y),
+    "sum": lambda z, y: ce(z, y, reduction="sum"),
+    "per token": lambda z, y: ce(z[:, 2:], y[:, :-2], reduction="none") @ ramp(20),
+    "smoothing and weights": lambda z, y: ce(z, y, weight=ramp(VOCAB), label_smoothing=0.1),
+    "another ignore_index": lambda z, y: ce(z[:, 1:], y[:, 1:].clamp(min=0), ignore_index=0),
+    "two losses": lambda z, y: ce(z, y) + ce(z[:, :-1] / 2, y[:, 1:]),
+}
+
+UNFUSED = {
+    "two tanhs": lambda z, y: ce(z.tanh().tanh(), y),
+    "negative scale": lambda z, y: ce(z.tanh() * -2, y),
+    "rounded division": lambda z, y: ce(z + torch.div(z, 0.5, rounding_mode="floor"), y),
+    "a tensor factor": lambda z, y: ce(z * ramp(VOCAB), y),
+    "on the right": lambda z, y: ce(ramp(VOCAB) + z, y),
+    "in a list": lambda z, y: ce(torch.cat([z, z], -1), y),
+    "later classes": lambda z, y: ce(z[..., 1:], y),
+    "mixed-up classes": lambda z, y: ce(z.view(2, -1), y[:, -1]),
+    "boolean index": lambda z, y: ce(z[y > 0], y[y > 0]),
+    "soft targets": lambda z, y: F.cross_entropy(z[0], ramp(VOCAB).expand(12, -1)),
+    "classes in the middle": lambda z, y: F.cross_entropy(z, y.new_ones(2, VOCAB)),
+    "view changed in place": changed_through_a_view,
+    "alias changed in place": changed_through_an_alias,
+    "no loss from the logits": lambda z, y: torch.ones((), requires_grad=True),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_recorded_operations(name):
+    ours = step(hf.enable(Toy(FUSED[name]), strict=True), batch())
+    assert ours[0].logits is None
+    assert_same(ours, step(Toy(FUSED[name]), batch()))
+
+
+@pytest.mark.parametrize("name", UNFUSED)
+def test_other_operations_run_on_real_logits(name):
+    stock, stock_gradients = step(Toy(UNFUSED[name]), batch())
+    with our_warnings() as warnings:
+        ours, gradients = step(hf.enable(Toy(UNFUSED[name])), batch())
+    assert len(warnings) == 1
+    torch.testing.assert_close((dict(ours), gradients), (dict(stock), stock_gradients))
+
+
+def test_logits_that_were_kept_past_forward_refuse_to_be_used():
+    kept = []
+    model = hf.enable(Toy(lambda z, y: kept.append(z) or ce(z, y)))
+    model(**batch())
+    with pytest.raises(RuntimeError, match="without labels"):
+        kept[0].sum()
+    with pytest.raises(RuntimeError, match="without labels"):
+        ce(kept[0], batch()["labels"])
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_forward_that_raises_leaves_a_working_model(error):
+    def fail(logits, labels):
+        raise error
+
+    model = hf.enable(Toy(fail))
+    with pytest.raises(error):
+        model(**batch())
+    model.loss = ce
+    assert torch.is_tensor(model.eval()(**batch()).logits)
+    assert isinstance(model.lm_head, torch.nn.Linear)

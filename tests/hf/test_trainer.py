@@ -1,0 +1,101 @@
+"""Real `Trainer` runs, compared by how they move the weights."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from hf.models import DEVICE, batch, build, moved, movement_error
+from tokenloss import hf
+
+
+def rows(shift_labels=False):
+    """Examples whose counts of live tokens run from 2 to 23."""
+    inputs = {name: values.cpu() for name, values in batch(rows=8, length=24).items()}
+    if shift_labels:  # Two ahead, so that they differ from what `labels` would give.
+        inputs["shift_labels"] = F.pad(inputs["labels"][:, 2:], (0, 2), value=-100)
+    return [{name: values[row] for name, values in inputs.items()} for row in range(8)]
+
+
+def trainer(model, folder, data=None, compute_metrics=None, **options):
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=3,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        optim="sgd",  # Adam and clipping would both hide a wrong scale.
+        max_grad_norm=0,
+        learning_rate=0.1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+        remove_unused_columns=False,
+        use_cpu=DEVICE == "cpu",
+        **options,
+    )
+    data = data or rows()
+    return transformers.Trainer(
+        model, arguments, train_dataset=data, eval_dataset=data, compute_metrics=compute_metrics
+    )
+
+
+def train(model, folder, **options):
+    """The mean loss, how the weights moved, and whether any step had logits."""
+    had_logits = []
+    model.register_forward_hook(lambda *x: had_logits.append(x[2].logits is not None))
+    with moved(model) as movement:
+        loss = trainer(model, folder, **options).train().training_loss
+    return loss, movement, any(had_logits)
+
+
+CHECKPOINTING = {"gradient_checkpointing": True}
+REENTRANT = CHECKPOINTING | {"gradient_checkpointing_kwargs": {"use_reentrant": True}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "tied", "options"),
+    [
+        pytest.param("llama", False, {}, id="uneven masks"),
+        pytest.param("gemma2", True, {}, id="tied weights"),
+        pytest.param("mixtral", False, {}, id="auxiliary loss"),
+        pytest.param("llama", True, CHECKPOINTING, id="checkpointing"),
+        pytest.param("llama", True, REENTRANT, id="reentrant checkpointing"),
+        pytest.param("llama", False, {"data": rows(shift_labels=True)}, id="shift_labels"),
+    ],
+)
+def test_training_moves_the_weights_as_stock_does(kind, tied, options, tmp_path):
+    stock_loss, stock, _ = train(build(kind, tie_word_embeddings=tied), tmp_path, **options)
+    model = hf.enable(build(kind, tie_word_embeddings=tied), strict=True)
+    loss, ours, had_logits = train(model, tmp_path, **options)
+    assert not had_logits
+    assert loss == pytest.approx(stock_loss, rel=1e-5)
+    assert movement_error(ours, stock) < 1e-4
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
+def test_bfloat16_is_as_close_to_float32_as_stock_is(weights, tmp_path):
+    def model(dtype):
+        return build(tie_word_embeddings=True).bfloat16().to(dtype)
+
+    exact_loss, exact, _ = train(model(torch.float32), tmp_path)
+    _, stock, _ = train(model(weights), tmp_path, bf16=True)
+    loss, ours, had_logits = train(hf.enable(model(weights), strict=True), tmp_path, bf16=True)
+    assert not had_logits
+    assert loss == pytest.approx(exact_loss, rel=torch.finfo(torch.bfloat16).eps)
+    assert 1e-4 < movement_error(ours, exact) < 1.5 * movement_error(stock, exact)
+
+
+def test_compute_metrics_gets_the_logits(tmp_path):
+    def metrics(result):
+        return {"spread": float(result.predictions.std())}
+
+    stock, ours = (
+        trainer(model, tmp_path, compute_metrics=metrics).evaluate()
+        for model in (build(), hf.enable(build(), strict=True))
+    )
+    assert (ours["eval_loss"], ours["eval_spread"]) == (stock["eval_loss"], stock["eval_spread"])
+
+
+def test_loss_only_evaluation(tmp_path):
+    ours = trainer(hf.enable(build(), eval_logits=False, strict=True), tmp_path).evaluate()
+    assert ours["eval_loss"] == pytest.approx(trainer(build(), tmp_path).evaluate()["eval_loss"])

@@ -1,0 +1,65 @@
+import random
+
+import pytest
+import torch
+
+import tokenloss
+from hf.models import DEVICE, batch, build, example, our_warnings, step
+from tokenloss import hf
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_it_compares_under_the_same_dropout_and_keeps_the_model_as_it_was(enabled, training):
+    model = build("gpt2").train(training)
+    report = hf.verify(hf.enable(model) if enabled else model, batch())
+    assert (report.fused, report.reason) == (True, None)
+    assert report.loss_error < 1e-6
+    assert 0 < report.grad_error < 1e-5
+    assert (model(**batch()).logits is None) == (enabled and training)
+
+
+def test_it_leaves_gradients_buffers_and_random_state():
+    model = build("gpt2")
+    model.register_buffer("changed", torch.zeros(()))
+    model.register_buffer("replaced", torch.zeros(()))
+
+    def count(module, args):
+        module.changed += 1
+        module.replaced = module.replaced + random.random()
+
+    model.register_forward_pre_hook(count)
+    step(model, batch())
+    model.transformer.wpe.weight.grad = None
+
+    def state():
+        generator = torch.cuda if DEVICE == "cuda" else torch
+        tensors = [*(x.grad for x in model.parameters()), *model.buffers()]
+        values = [x if x is None else x.tolist() for x in (*tensors, generator.get_rng_state())]
+        return values, [id(x) for x in tensors], random.getstate()
+
+    before = state()
+    hf.verify(model, batch())
+    assert state() == before
+
+
+def test_it_reports_an_unfused_model_without_raising_or_warning():
+    model, inputs = example("prophetnet")
+    with our_warnings() as warnings:
+        report = hf.verify(hf.enable(model, strict=True), inputs)
+    assert not warnings
+    assert not report.fused
+    assert "transpose" in report.reason
+    assert report.grad_error < 1e-6
+
+
+def test_it_measures_a_wrong_loss(monkeypatch):
+    right = tokenloss.cross_entropy
+    monkeypatch.setattr(tokenloss, "cross_entropy", lambda *x, **y: 1.25 * right(*x, **y))
+    report = hf.verify(build(), batch())
+    assert (report.loss_error, report.grad_error) == pytest.approx((0.25, 0.25), rel=1e-4)
+
+
+def test_it_needs_labels():
+    with pytest.raises(ValueError, match="labels"):
+        hf.verify(build(), {"input_ids": batch()["input_ids"]})
