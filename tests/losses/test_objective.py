@@ -29,7 +29,7 @@ def formula(
     fields = reference.token_stats(logits, target, stats=stats, **options)
     options.pop("temperature", None)
     live = reference.live_tokens(logits, target, **options)
-    seen = SimpleNamespace(**{name: field[live] for name, field in fields.items()})
+    seen = tokenloss.TokenStats(**{name: field[live] for name, field in fields.items()})
     losses = objective(seen, *(values.reshape(live.shape)[live] for values in per_token))
     losses = torch.zeros_like(fields["logsumexp"]).masked_scatter(live, losses)
     detached = {name: field.detach() for name, field in fields.items()}
@@ -193,9 +193,14 @@ def test_garbage_in_masked_tokens(place, schedule, skip_masked):
 @pytest.mark.parametrize("normalizer", [None, 0])
 @pytest.mark.parametrize("source", ["linear", "dense"])
 def test_nothing_to_learn_from(place, source, tokens, normalizer):
+    def loss(logits, target, length, gain):
+        def objective(stats, length):  # on zeros, NaN in all but the closure's part
+            return stats.logprob / length + gain.sum() * focal(stats)
+
+        return tokenloss.token_loss(logits, target, objective, length, normalizer=normalizer)
+
     problem = make(place, source, tokens=tokens, classes=67)
-    arguments = problem, torch.full_like(problem.target, -100), *closure_inputs(problem)
-    found = run(with_closure(tokenloss.token_loss), *arguments, normalizer=normalizer)
+    found = run(loss, problem, torch.full_like(problem.target, -100), *closure_inputs(problem))
     assert {f"d_{name}" for name in (*problem.tensors, 2, 3)} <= found.keys()
     assert [name for name, result in found.items() if result.any()] == []
 

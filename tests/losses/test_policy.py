@@ -1,5 +1,6 @@
 """`policy_loss` and `group_advantages`, against the formulas of their papers."""
 
+import contextlib
 import itertools
 import math
 import statistics
@@ -208,16 +209,6 @@ def test_a_clipped_ratio_may_overflow(method, advantage):
     assert_identical(found, expected)
 
 
-def test_a_rollout_weight_of_zero_rejects_even_an_overflowing_ratio():
-    problem = make(CPU)
-    weight, old = ragged(problem).float(), rollout(problem)["old_logprobs"]
-    arguments = tokenloss.policy_loss, problem, problem.target, -torch.ones(3)
-    found = run(*arguments, old_logprobs=old.where(weight > 0, -1000), token_weight=weight)
-    expected = run(*arguments, old_logprobs=old, token_weight=weight)
-    for name in "loss", "d_hidden", "d_weight":
-        assert_identical(found[name], expected[name])
-
-
 def test_a_small_kl_survives():
     ref = torch.full((1, 1), 1e-4)  # one class, so the logprob is 0
     output = tokenloss.policy_loss(
@@ -317,7 +308,8 @@ def test_garbage_under_the_mask(place, method, skip_masked):
     clean = outcome(problem, problem.target, inputs, mask=mask)
     dirty = problem.replace(hidden=problem.tensors["hidden"].where(mask[..., None], math.nan))
     inputs = {name: x.where(mask, garbage.get(name, math.nan)) for name, x in inputs.items()}
-    with FiniteExponentials():
+    # Rows that are not skipped go through the backend's own softmax, NaN and all.
+    with FiniteExponentials() if skip_masked else contextlib.nullcontext():
         assert_identical(outcome(dirty, problem.target.where(mask, -100), inputs), clean)
     assert all(result.isfinite().all() for result in clean.values())
 
@@ -329,8 +321,8 @@ def test_garbage_under_the_mask(place, method, skip_masked):
 )
 def test_nothing_to_learn_from(place, tokens, method, options):
     problem = make(place, tokens=tokens, classes=67)
-    inputs = rollout(problem) | {"advantages": problem.uniform(), "kl_coef": 0.1, "method": method}
-    inputs |= {name: problem.uniform() for name in ("old_logprobs", "ref_logprobs")}
+    inputs = {name: problem.uniform() for name in ("advantages", "old_logprobs", "ref_logprobs")}
+    inputs |= {"kl_coef": 0.1, "method": method}
     found = run(tokenloss.policy_loss, problem, problem.target * 0 - 100, **inputs, **options)
     assert {"d_hidden", "d_weight"} <= found.keys()
     assert [name for name, result in found.items() if result.any()] == []

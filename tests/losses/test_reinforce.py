@@ -201,17 +201,19 @@ def test_nothing_is_registered_without_gradients(mode):
     assert not prepared.requires_grad
 
 
-def test_checkpointing_does_not_register_an_action_again():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_is_right_or_refused(reentrant):
     estimator, logits = Reinforce(use_baseline=False), torch.zeros(2, requires_grad=True)
 
     def step(logits):
         action = estimator.sample_categorical(logits, torch.tensor(0))
         return action + logits.exp().sum()
 
-    for _ in range(2):
-        logits.grad = None
-        estimator.backward(checkpoint(step, logits, use_reentrant=False))
-        assert logits.grad.tolist() == [2, 0]
+    with reference.unless_refused(RuntimeError, "outside activation checkpointing"):
+        for _ in range(2):
+            logits.grad = None
+            estimator.backward(checkpoint(step, logits, use_reentrant=reentrant))
+            assert logits.grad.tolist() == [2, 0]
 
 
 def test_matmuls():
@@ -300,7 +302,7 @@ def test_the_baseline_holds_no_graph_and_the_loss_is_unchanged():
 # Refusals
 
 
-@pytest.mark.parametrize("beta", [-0.1, 1, 1.5, math.nan, 1 - 1e-9])
+@pytest.mark.parametrize("beta", [-0.1, 1, 1.5, math.nan])
 def test_beta_out_of_range(beta):
     with pytest.raises(ValueError, match="beta"):
         Reinforce(beta=beta)

@@ -178,7 +178,7 @@ def test_compiled_draws_are_not_merged():
 def test_logprobs(place, source, dtype, with_gradients):
     problem = make(place, source, dtype, tokens=(2, 3), classes=67)
     with torch.set_grad_enabled(with_gradients):
-        check_logprobs(place, problem, temperature=0.7)
+        check_logprobs(place, problem, temperature=problem.uniform(0.05, 2))
 
 
 def test_the_tokens_may_be_changed_before_backward():
@@ -230,7 +230,7 @@ def test_any_combination(data):
     transposed = first.transpose(0, -1).contiguous().transpose(0, -1)
     problem = problem.replace(**{name: pick(first, transposed)})
     with forcing(pick("keep", "recompute")), torch.set_grad_enabled(pick(True, False)):
-        check_logprobs(CPU, problem, temperature=pick(1.0, 0.05, problem.uniform(0.5, 2)))
+        check_logprobs(CPU, problem, temperature=pick(1.0, 0.7, problem.uniform(0.5, 2)))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from tokenloss.backends.protocol import Stats
@@ -24,9 +23,9 @@ class _UserObjective:
         if live is not None and count:
             # A live token stands in for each masked one. On zeros the objective might divide by 0,
             # and even a discarded NaN reaches the gradients of what it closes over.
-            source = torch.arange(count, device=live.device).where(live, live.byte().argmax())
-            columns = [column[source] for column in columns]
-            per_token = tuple(values[source] for values in per_token)
+            first = live.byte().argmax()[None]
+            columns = [column.where(live, column.detach()[first]) for column in columns]
+            per_token = tuple(values.where(live, values.detach()[first]) for values in per_token)
         losses = self.function(
             TokenStats(**dict(zip(self.names, columns, strict=True))), *per_token
         )
@@ -54,7 +53,8 @@ def token_loss(
 
     The objective is pure and elementwise: it gets 1-D slices, perhaps many times and for any subset
     of the tokens, and returns one loss for each. Gradients reach the logits' inputs, `per_token`
-    and whatever it closes over.
+    and whatever it closes over. If no token is live it gets zeros, and must be finite there for
+    the gradients of what it closes over to be 0.
 
     Args:
         logits: `[..., V]`.
@@ -67,6 +67,7 @@ def token_loss(
     Returns:
         The loss, and the statistics, detached.
 
+    >>> import torch
     >>> focal = lambda stats: -((1 - stats.logprob.exp()) ** 2) * stats.logprob
     >>> token_loss(torch.zeros(3, 2), torch.tensor([0, 1, 1]), focal)[0]
     tensor(0.1733)

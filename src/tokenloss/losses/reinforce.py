@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from tokenloss.backends.protocol import precise
-from tokenloss.checks import check_floating, check_number, check_tensor
+from tokenloss.checks import check_floating, check_integer, check_number, check_tensor
 from tokenloss.logits import Logits
 from tokenloss.losses.sampling import sample
 from tokenloss.losses.statistics import logprobs as logprobs_of
@@ -51,6 +52,11 @@ class Reinforce(nn.Module):
     def register_action(self, logprobs: Tensor, mask: Tensor | None = None) -> Tensor:
         """Note the live logprobs, samples on their first axis. Returns `exp(s - s.detach())`."""
         check_floating("logprobs", logprobs)
+        if not torch.compiler.is_compiling() and ModuleTracker().is_bw:
+            raise RuntimeError(
+                "An action was registered during backward, and would count in the next step. "
+                "Register actions outside activation checkpointing, which runs its code twice."
+            )
         logprobs = logprobs.to(precise(logprobs.dtype))
         if mask is not None:
             check_tensor("mask", mask)
@@ -59,8 +65,8 @@ class Reinforce(nn.Module):
                 1,
             ):
                 raise ValueError(
-                    f"mask has shape {tuple(mask.shape)}, but logprobs has {tuple(logprobs.shape)}. "
-                    "Give one entry for each action."
+                    f"mask has shape {tuple(mask.shape)}, but logprobs has "
+                    f"{tuple(logprobs.shape)}. Give one entry for each action."
                 )
             logprobs = logprobs.where(mask.to(logprobs.device).reshape(logprobs.shape) != 0, 0)
         by_sample = logprobs.flatten(1).sum(1) if logprobs.dim() > 1 else logprobs
@@ -75,6 +81,7 @@ class Reinforce(nn.Module):
         if actions is None:
             with torch.no_grad():
                 actions, _ = sample(logits)
+        check_integer("actions", actions)
         self.register_action(logprobs_of(logits, actions.clone(), mask=mask))
         return actions
 
@@ -88,8 +95,8 @@ class Reinforce(nn.Module):
         shapes = [tuple(logprobs.shape) for logprobs in self._pending]
         if loss.dim() > 1 or (loss.dim() and any(shape != loss.shape for shape in shapes)):
             raise ValueError(
-                f"loss has shape {tuple(loss.shape)}, but must be a scalar, or [B] for actions whose "
-                f"first axis is B. The registered actions have samples of shapes {shapes}."
+                f"loss has shape {tuple(loss.shape)}, but must be a scalar, or [B] for actions "
+                f"whose first axis is B. The registered actions have samples of shapes {shapes}."
             )
         before = self._baseline()
         if self.training:
@@ -118,7 +125,7 @@ class Reinforce(nn.Module):
 
     def _update(self, loss: Tensor) -> None:
         loss = loss.to(self.loss_mean_biased)
-        decay = torch.where(loss.isfinite(), self.beta, 1.0).to(loss)
+        decay = torch.full_like(loss, self.beta).where(loss.isfinite(), 1)
         self.beta_cumprod.mul_(decay)
         self.loss_mean_biased.mul_(decay).add_((1 - decay) * loss.nan_to_num(0, 0, 0))
 
