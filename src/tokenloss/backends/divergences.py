@@ -26,7 +26,8 @@ def terms(divergence: Divergence, student: Tensor, teacher: Tensor) -> tuple[Ten
         pull = _times(p, student - teacher)
         return pull - (p - q), pull
     if kind == "total_variation":
-        return (p - q).abs() / 2, p * (p - q).sign() / 2
+        gap = p - q
+        return gap.abs() / 2, p * gap.where(gap.isnan(), gap.sign()) / 2  # sign() hides a NaN
     # Floored, because the mixture can underflow where one of its parts does not.
     mixture = (beta * q + (1 - beta) * p).clamp(min=torch.finfo(p.dtype).tiny).log()
     pull = _times((1 - beta) * p, student - mixture)
