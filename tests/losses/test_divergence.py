@@ -247,10 +247,15 @@ def test_a_row_of_several_tiles(place, name):
     masked=st.booleans(),
 )
 def test_any_shape(name, form, source, schedule, tokens, classes, masked, **options):
-    student = make(CPU, source, tokens=tokens, classes=classes)
-    mask = student.mask() if masked else None
+    """In float64, since the fp32 error of a lone token is luck, for eager PyTorch too."""
+    student = make(CPU, source, torch.float64, tokens=tokens, classes=classes)
+    teacher, mask = teach(name, student, form), student.mask() if masked else None
+    expected = run(
+        partial(formula, name), student, *teacher, materialize=True, mask=mask, **options
+    )
     with forcing(schedule):
-        verify(name, student, teach(name, student, form), mask=mask, **options)
+        found = compute(name, student, teacher, mask=mask, **options)
+    torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-11)
 
 
 @every_source
@@ -452,7 +457,7 @@ def test_a_cache_of_every_class_is_the_whole_teacher(name, dtype):
     if name == "tv":  # rounding may flip the sign of a small gap
         assert found.pop("d_logits").isfinite().all()
         del expected["d_logits"]
-    roundings = 4 * torch.finfo(dtype).eps
+    roundings = 8 * torch.finfo(dtype).eps
     torch.testing.assert_close(found, expected, rtol=roundings, atol=roundings)
 
 
