@@ -188,7 +188,7 @@ def step(model, inputs, call=None):
     """The output and the gradients of one seeded step."""
     torch.manual_seed(1)
     model.zero_grad(set_to_none=True)
-    output = (call or model)(**inputs)
+    output = (model if call is None else call)(**inputs)
     output.loss.backward()
     return output, {x: y.grad for x, y in model.named_parameters() if y.grad is not None}
 

@@ -97,7 +97,7 @@ def _class_name(module: nn.Module) -> str:
     forward = type(module).forward
     for kind in reversed(type(module).__mro__):
         name = f"{kind.__module__}.{kind.__name__}"
-        if name in (_LORA, _MODULES_TO_SAVE) and kind.__dict__.get("forward") is forward:
+        if name in (_LORA, _MODULES_TO_SAVE) and getattr(kind, "forward", None) is forward:
             return name
     return f"{type(module).__module__}.{type(module).__name__}"
 

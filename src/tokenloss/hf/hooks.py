@@ -99,6 +99,20 @@ class _StandIn:
         self._head, self._parent, self._name, self._settings = head, parent, name, settings
         self._calls: list[HeadCall] = []
         self._used = False
+        self._marks_head = "forward" not in head.__dict__
+
+    def _step_in(self) -> None:
+        self._parent.__dict__[self._name] = self
+        # torch.compile would overlook that, and reuse a stock model's graph. It does notice this.
+        if self._marks_head:
+            self._head.__dict__["forward"] = self._head.forward
+
+    def _step_out(self) -> None:
+        self._parent.__dict__.pop(self._name, None)
+        if self._marks_head:
+            self._head.__dict__.pop("forward", None)
+        for call in self._calls:
+            call.expired = True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_head"), name)
@@ -135,7 +149,7 @@ def _before(model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     parent_path, _, name = settings.head_path.rpartition(".")
     parent = model.get_submodule(parent_path)
     model._tokenloss_stand_in = _StandIn(head, parent, name, settings)
-    parent.__dict__[name] = model._tokenloss_stand_in
+    model._tokenloss_stand_in._step_in()
 
 
 def _after(model: Any, args: tuple, output: Any) -> Any:
@@ -151,11 +165,8 @@ def _after(model: Any, args: tuple, output: Any) -> Any:
 
 
 def _withdraw(model: Any) -> None:
-    stand_in = model._tokenloss_stand_in
-    if stand_in is not None:
-        stand_in._parent.__dict__.pop(stand_in._name, None)
-        for call in stand_in._calls:
-            call.expired = True
+    if model._tokenloss_stand_in is not None:
+        model._tokenloss_stand_in._step_out()
         model._tokenloss_stand_in = None
 
 

@@ -1,0 +1,97 @@
+import pytest
+import torch
+
+from hf.models import assert_same, batch, build, our_warnings, step
+from tokenloss import hf
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def small(kind="gemma2"):
+    layers = {"layer_types": ["full_attention"]} if kind == "gemma2" else {}
+    return build(kind, use_cache=False, num_hidden_layers=1, **layers)
+
+
+def compiled(model, hooks_too=False, **options):
+    """With `hooks_too` the hooks are in the forward's graph, as under any compiled wrapper."""
+    function = (lambda **inputs: model(**inputs)) if hooks_too else model
+    function = torch.compile(function, backend="aot_eager", **options)
+    return lambda inputs: step(model, inputs, function)
+
+
+@pytest.mark.parametrize("hooks_too", [False, True])
+def test_one_graph_that_stays_fused_and_is_reused(hooks_too):
+    run = compiled(hf.enable(small(), strict=True), hooks_too, fullgraph=True)
+    assert_same(run(batch()), step(small(), batch()))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        ours = run(batch(seed=1))
+    assert ours[0].logits is None
+    assert_same(ours, step(small(), batch(seed=1)))
+
+
+def test_any_length():
+    run = compiled(hf.enable(small("granite"), strict=True), fullgraph=True, dynamic=True)
+    run(batch(length=9))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        ours = run(batch(length=14))
+    assert_same(ours, step(small("granite"), batch(length=14)))
+
+
+def test_lora_on_the_head():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(small("llama"), config)
+    stock = step(model, batch())
+    ours = compiled(hf.enable(model, strict=True), fullgraph=True)(batch())
+    assert ours[0].logits is None
+    assert_same(ours, stock)
+
+
+def with_loss(loss):
+    model = small("llama")
+    stock = model.loss_function
+    model.loss_function = lambda logits, **inputs: stock(loss(logits), **inputs)
+    return model
+
+
+def test_a_graph_break_between_the_head_and_the_loss():
+    def interrupted(logits):
+        logits = logits * 2
+        torch._dynamo.graph_break()
+        return logits.tanh()
+
+    ours = compiled(hf.enable(with_loss(interrupted), strict=True))(batch())
+    assert ours[0].logits is None
+    assert_same(ours, step(with_loss(interrupted), batch()))
+
+
+def test_an_unfused_model_compiles_and_warns_once():
+    run = compiled(hf.enable(with_loss(torch.sin)), fullgraph=True)
+    with our_warnings() as warnings:
+        run(batch())
+        ours = run(batch())
+    assert len(warnings) == 1
+    assert_same(ours, step(with_loss(torch.sin), batch()))
+
+
+def test_one_compiled_model_may_be_enabled_evaluated_and_disabled():
+    model = small("llama")
+    function = torch.compile(model, backend="eager", fullgraph=True)
+    expected = function(**batch()).loss
+
+    def has_logits():
+        output = function(**batch())
+        torch.testing.assert_close(output.loss, expected)
+        return output.logits is not None
+
+    hf.enable(function, strict=True)
+    assert not has_logits()
+    model.eval()
+    assert has_logits()
+    model.train()
+    assert not has_logits()
+    hf.disable(function)
+    assert has_logits()
