@@ -14,24 +14,13 @@ import torch
 import transformers
 from tqdm import tqdm
 
-import tokenloss
+import tokenloss.hf
 from tokenloss._measure import device_name, elapsed_ms, peak_bytes, training_setup
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 # Steps, sequences in a batch, and tokens in a sequence.
 DEFAULT_SIZES = {"cuda": (40, 16, 512), "cpu": (5, 6, 128)}
 PLOT_WIDTH, PLOT_HEIGHT = 30, 9
-
-
-def pytorch_loss(model, tokens):
-    return model(input_ids=tokens, labels=tokens, use_cache=False).loss
-
-
-def fused_loss(model, tokens):
-    hidden = model.base_model(input_ids=tokens, use_cache=False).last_hidden_state
-    head = model.get_output_embeddings()
-    logits = tokenloss.linear(hidden, head.weight, head.bias)
-    return tokenloss.cross_entropy(logits, tokens, shift=True)
 
 
 @dataclass
@@ -41,7 +30,7 @@ class Run:
     peak_bytes: int
 
 
-def train(name, loss_function, model, batches, learning_rate):
+def train(name, model, batches, learning_rate):
     """Trains a copy of `model`."""
     device, dtype = training_setup()
     model = copy.deepcopy(model).to(device).train()
@@ -51,9 +40,10 @@ def train(name, loss_function, model, batches, learning_rate):
     losses = []
 
     def forward_and_backward(tokens):
+        tokens = tokens.to(device)
         optimizer.zero_grad(set_to_none=False)
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            loss = loss_function(model, tokens.to(device))
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
         return loss
 
@@ -158,15 +148,6 @@ def pretrained(name, text):
     return model, tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
 
-def check_head(model, tokens):
-    """`fused_loss` is for a plain linear head: refuse a model that scales or caps its logits."""
-    with torch.no_grad():
-        hidden = model.eval().base_model(input_ids=tokens).last_hidden_state
-        logits = model(input_ids=tokens).logits
-        if not torch.allclose(model.get_output_embeddings()(hidden), logits, atol=1e-4):
-            sys.exit("--model: this model changes its logits after the head. Choose another.")
-
-
 def make_batches(tokens, arguments):
     """Windows of the text, at random places: [steps, batch, length]."""
     if len(tokens) < arguments.length:
@@ -208,7 +189,6 @@ def main(argv=None):
     if arguments.length > positions:
         sys.exit(f"--length is {arguments.length}, but this model takes at most {positions}.")
     batches = make_batches(tokens, arguments)
-    check_head(model, batches[0, :1, :8])
     if model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable()
 
@@ -218,8 +198,8 @@ def main(argv=None):
         f"activation checkpointing {'on' if model.is_gradient_checkpointing else 'off'}"
     )
     try:
-        pytorch = train("PyTorch", pytorch_loss, model, batches, learning_rate)
-        fused = train("tokenloss", fused_loss, model, batches, learning_rate)
+        pytorch = train("PyTorch", model, batches, learning_rate)
+        fused = train("tokenloss", tokenloss.hf.enable(model), batches, learning_rate)
     except torch.OutOfMemoryError:
         sys.exit("Out of GPU memory. Give a smaller --batch or --length.")
     report(pytorch, fused)

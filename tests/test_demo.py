@@ -5,9 +5,9 @@ import codecs
 import pytest
 import torch
 
-transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers")
 
-from examples import demo  # noqa: E402
+from examples import demo
 
 TEXT = "Ça va?\nA naïve line.\n"
 TINY = ["--from-scratch", "--steps", "3", "--batch", "2", "--length", "16"]
@@ -61,16 +61,3 @@ def test_unusable_text_is_explained(tmp_path, data, message):
 def test_a_folder_with_no_model_is_explained(tmp_path):
     with pytest.raises(SystemExit, match="--from-scratch"):
         demo.main(["--model", str(tmp_path)])
-
-
-def test_a_model_that_scales_its_logits_is_refused():
-    config = transformers.GraniteConfig(
-        vocab_size=11,
-        hidden_size=8,
-        intermediate_size=8,
-        num_hidden_layers=1,
-        num_attention_heads=1,
-        logits_scaling=4.0,
-    )
-    with pytest.raises(SystemExit, match="changes its logits"):
-        demo.check_head(transformers.GraniteForCausalLM(config), torch.arange(8)[None])
