@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import problems
+from benchmarks import problems, whole_model
 from benchmarks.inputs import (
     BIG_VOCABULARY,
     CPU,
@@ -91,5 +91,6 @@ CASES = [
     *_dense("128k", LOGITS_128K, 1.14),
     *_dense("32k", LOGITS_32K, 1.05),
     Case("dense/soft", replace(LOGITS_32K, tokens=8_192), problems.dense_soft, 1.35),
+    Case("model/qwen3-0.6b", replace(NARROW, tokens=8_192), whole_model.qwen3, 0.91, 17.2),
     Case("cpu", CPU, problems.cross_entropy, 1.10, round(200 / 1024, 3)),
 ]
