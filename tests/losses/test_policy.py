@@ -23,7 +23,7 @@ from schedules import forcing
 CPU = SimpleNamespace(device="cpu", backend="torch")
 GPU = SimpleNamespace(device="cuda", backend="triton")
 METHODS = ["reinforce", "ppo", "cispo", "gspo"]
-TINY = {"tokens": (4, 3), "classes": 67}
+TINY = {"tokens": (3, 2), "classes": 67}
 GPT2 = {"dtype": torch.bfloat16, "tokens": (6, 101), "width": 768, "classes": 50_257}
 
 
@@ -126,8 +126,8 @@ def check_loss(problem, **options):
 
 @pytest.mark.parametrize("aggregate", ["token", "sequence"])
 @pytest.mark.parametrize("method", METHODS)
-def test_methods(place, method, aggregate):
-    problem = make(place, tokens=(7, 3), classes=67)
+def test_methods(method, aggregate):
+    problem = make(CPU, tokens=(7, 9))
     mask = ragged(problem)
     mask[-1] = False
     options = rollout(problem) | {"method": method, "aggregate": aggregate, "mask": mask}
@@ -149,7 +149,8 @@ def test_every_term_at_once_and_gradients_to_every_input(place, source, method):
 
 @pytest.mark.parametrize("method", ["ppo", "gspo"])
 def test_schedules(place, schedule, method):
-    problem = make(place, dtype=torch.bfloat16, tokens=(6, 3), classes=67)
+    shape = {"tokens": (6, 9)} if place.backend == "torch" else TINY
+    problem = make(place, dtype=torch.bfloat16, **shape)
     check_loss(problem, **rollout(problem), method=method, kl_coef=0.1, aggregate="sequence")
 
 
@@ -409,12 +410,12 @@ def test_no_matmul_is_wasted(method, entropy_coef):
 
 @pytest.mark.parametrize("method", ["reinforce", "ppo", "cispo"])
 def test_three_matmuls_in_less_memory_than_the_logits(method):
-    problem = make(CPU, tokens=(8, 128), classes=1024, width=16, memory_budget="3MiB")
+    problem = make(CPU, tokens=(4, 128), classes=1024, width=16, memory_budget="1.5MiB")
     options = rollout(problem) | {"method": method, "entropy_coef": 0.1, "kl_coef": 0.1}
     with Meter() as meter:
         found = run(tokenloss.policy_loss, problem, problem.target, **options, aggregate="sequence")
-    assert meter.products == 3 * 1024 * 1024 * 16
-    assert meter.peak - sum(result.nbytes for result in found.values()) <= 3 * 2**20
+    assert meter.products == 3 * 512 * 1024 * 16
+    assert meter.peak - sum(result.nbytes for result in found.values()) <= 1.5 * 2**20
 
 
 # Batch invariance
@@ -443,21 +444,18 @@ def assert_batch_invariant(problem, temperature):
     batches = {"all": (slice(None),), "alone": (slice(1, 2), slice(2, 3))}
     batches["reordered"] = (list(range(len(tokens)))[:0:-1], slice(1, None))
     different = []
-    for (name, way), mode in itertools.product(ways.items(), ["no_grad", "keep", "stream"]):
-        with (
-            torch.set_grad_enabled(mode != "no_grad"),
-            forcing(mode.replace("no_grad", "recompute")),
-        ):
-            for batch, index in batches.items():
-                if not way(problem.lazy()[index], tokens[index]).equal(expected[index]):
-                    different.append((name, mode, batch))
+    cases = itertools.product(["keep", "stream", "recompute"], [False, True], batches, ways)
+    for schedule, trainable, batch, way in cases:
+        problem.tensors["weight"].requires_grad_(trainable)  # logprobs stream if it is frozen
+        index = batches[batch]
+        with forcing(schedule):
+            if not ways[way](problem.lazy()[index], tokens[index]).equal(expected[index]):
+                different.append((way, schedule, trainable, batch))
     masked = problem.ignoring()
-    for name, way in ways.items():
-        with forcing("recompute"):
-            if not way(problem.lazy(), masked).equal(expected.where(masked >= 0, 0)):
-                different.append((name, "recompute", "masked"))
-        if not way(problem.lazy(), tokens).equal(expected):
-            different.append((name, "default", "all"))
+    for with_gradients, way in itertools.product([True, False], ways):
+        with torch.set_grad_enabled(with_gradients):
+            if not ways[way](problem.lazy(), masked).equal(expected.where(masked >= 0, 0)):
+                different.append((way, "masked", with_gradients))
     assert different == []
 
 

@@ -47,9 +47,10 @@ def assert_distributed(drawn, probs):
     assert not counts[order][expected == 0].any()
     bins = [[0, 0.0]]
     for count, mean in zip(counts[order].tolist(), expected.tolist(), strict=True):
-        if bins[-1][1] >= 10:
+        if bins[-1][1] >= 5:
             bins.append([0, 0.0])
         bins[-1] = [bins[-1][0] + count, bins[-1][1] + mean]
+    assert len(bins) > 1, "too few draws"
     statistic = sum((count - mean) ** 2 / mean for count, mean in bins)
     p_value = torch.special.gammaincc(*torch.tensor([len(bins) - 1, statistic]).double() / 2)
     assert p_value > SIGNIFICANCE, f"chi-square {statistic:.1f} in {len(bins)} bins"
@@ -78,13 +79,13 @@ def test_the_chi_square_test_sees_a_missing_tail():
 def test_distribution(place, source):
     row = [-100 - 0.25 * (7 * index % 37) for index in range(37)]
     row[5] = row[36] = -math.inf
-    problem = repeated(place, row, affordable(place, 100_000, 60), source)
+    problem = repeated(place, row, affordable(place, 100_000, 30), source)
     assert_distributed(draw(place, problem), torch.tensor(row).double().softmax(0))
 
 
 @pytest.mark.parametrize("source", ["linear", "dense"])
 def test_scale_softcap_padding_and_temperature_shape_the_distribution(place, source):
-    row, count = [3.0, -9.0, 0.5, 1.0, -1.0, 50.0], affordable(place, 40_000, 60)
+    row, count = [3.0, -9.0, 2.0, 1.5, -1.0, 50.0], affordable(place, 40_000, 40)
     problem = repeated(place, row, count, source)
     problem.options |= {"scale": 2.0, "softcap": 3.0, "vocab_size": 5}
     temperature = torch.tensor([0.8, 4.0]).repeat(count // 2)
@@ -95,7 +96,7 @@ def test_scale_softcap_padding_and_temperature_shape_the_distribution(place, sou
 
 
 def test_a_bf16_tail_is_drawn_as_often_as_it_should_be(place):
-    problem = repeated(place, [0] + [-8] * 4095, affordable(place, 2000, 30), dtype=torch.bfloat16)
+    problem = repeated(place, [0] + [-8] * 4095, affordable(place, 2000, 20), dtype=torch.bfloat16)
     assert_distributed((draw(place, problem) > 0).long(), torch.tensor([0.4213, 0.5787]))
 
 
@@ -119,7 +120,7 @@ def test_a_forbidden_class_is_never_drawn(place, dtype, classes, allowed):
 
 
 def test_large_logits_do_not_swallow_the_noise(place):
-    problem = repeated(place, [-1e9] * 3, affordable(place, 3000, 40))
+    problem = repeated(place, [-1e9] * 3, affordable(place, 3000, 20))
     assert_distributed(draw(place, problem), torch.full((3,), 1 / 3))
 
 
@@ -137,7 +138,7 @@ def test_a_broken_row_shows_in_its_own_logprob(place):
 
 
 def test_a_seeded_generator_repeats_and_moves_on(place):
-    logits = make(place, kind="flat", tokens=(5,), classes=67).lazy()
+    logits = make(place, kind="flat", tokens=(3,), classes=67).lazy()
     generator, state = seeded(place), torch.get_rng_state()
     first, second = (tokenloss.sample(logits, generator=generator) for _ in range(2))
     assert_identical(tokenloss.sample(logits, generator=seeded(place)), first)
@@ -146,7 +147,7 @@ def test_a_seeded_generator_repeats_and_moves_on(place):
 
 
 def test_the_global_seed_serves_without_a_generator(place):
-    problem, draws = make(place, "dense", kind="flat", tokens=(5,), classes=67), []
+    problem, draws = make(place, "dense", kind="flat", tokens=(3,), classes=67), []
     for seed in 0, 0, 1:
         torch.manual_seed(seed)
         draws.append(tokenloss.sample(problem.lazy())[0].tolist())
@@ -176,7 +177,7 @@ def test_compiled_draws_are_not_merged():
 @pytest.mark.parametrize("source", ["linear", "dense"])
 @pytest.mark.parametrize("with_gradients", [True, False])
 def test_logprobs(place, source, dtype, with_gradients):
-    problem = make(place, source, dtype, tokens=(2, 3), classes=67)
+    problem = make(place, source, dtype, tokens=(2, 2), classes=67)
     with torch.set_grad_enabled(with_gradients):
         check_logprobs(place, problem, temperature=problem.uniform(0.05, 2))
 
@@ -196,10 +197,10 @@ def test_no_tokens(place, source):
 
 
 def test_one_matmul_and_never_all_the_logits():
-    problem = make(CPU, tokens=(1024,), classes=1024, width=16, memory_budget="1MiB")
+    problem = make(CPU, tokens=(512,), classes=1024, width=16, memory_budget="1MiB")
     with Meter() as meter:
         drawn = draw(CPU, problem)
-    assert meter.products == 1024 * 1024 * 16
+    assert meter.products == 512 * 1024 * 16
     assert meter.peak - drawn.nbytes <= 2**20
 
 

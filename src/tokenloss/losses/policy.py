@@ -229,8 +229,8 @@ def group_advantages(rewards: Tensor, *, baseline: str = "mean", normalize: bool
     check_choice("baseline", baseline, ("mean", "leave_one_out"))
     if rewards.dim() != 2 or rewards.shape[1] < 2:
         raise ValueError(
-            f"rewards has shape {tuple(rewards.shape)}, but must be [prompts, samples] with at least "
-            "two samples. For a flat batch, pass rewards.view(-1, samples)."
+            f"rewards has shape {tuple(rewards.shape)}, but must be [prompts, samples] with at "
+            "least two samples. For a flat batch, pass rewards.view(-1, samples)."
         )
     rewards, samples = rewards.to(precise(rewards.dtype)), rewards.shape[1]
     # Equal rewards become exact zeros, where the mean's rounding over 1e-6 would be noise.
