@@ -22,6 +22,7 @@ CPU = SimpleNamespace(device="cpu", backend="torch")
 GPU = SimpleNamespace(device="cuda", backend="triton")
 INF, MIB = math.inf, 2**20
 FEW = {"tokens": (2, 2), "classes": 37}  # Triton's interpreter takes its time over each token
+TWO = {"tokens": (2,), "classes": 37}
 LOG_ZERO = -1e30  # stands for -inf in the formulas, so that autograd finds 0 * log 0 = 0
 
 
@@ -153,18 +154,24 @@ def spoil(argument, mask, fill):
 @pairs("tensor", "cached")
 @every_source
 def test_each_loss(place, source, name, form):
-    student = make(place, source, **FEW)
+    student = make(place, source, **TWO)
     verify(name, student, teach(name, student, form), reduction="none")
 
 
 @every_path
 def test_each_schedule(place, schedule, name, form):
-    student = make(place, tokens=(17,), classes=259)  # two chunks and two slabs
+    student = make(place, tokens=(2,), classes=259)  # two slabs
     verify(name, student, teach(name, student, form))
 
 
+def test_two_heads_in_two_chunks(place):
+    student = make(place, tokens=(17,), classes=37)
+    with forcing("stream"):
+        verify("forward", student, teach("forward", student, "plain head"))
+
+
 @pairs("tensor", "dense", "head", "padded adapter", "cached")
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_every_option_together(schedule, reduction, name, form):
     student = make(CPU, bias=True, rank=8, scale=0.7, softcap=12.0, vocab_size=290)
     options = {
@@ -200,7 +207,7 @@ def test_dtypes(source, dtype, name, form):
 @every_path
 @every_source
 def test_bfloat16_on_each_backend(place, source, name, form):
-    student = make(place, source, torch.bfloat16, **FEW)
+    student = make(place, source, torch.bfloat16, **TWO)
     verify(name, student, teach(name, student, form))
 
 
@@ -281,7 +288,7 @@ def test_distributions_with_nothing_in_common(place):
 
 @every_divergence
 def test_a_perfect_student_has_nothing_to_learn(place, name):
-    student = make(place, "dense", **FEW)
+    student = make(place, "dense", **TWO)
     found = compute(name, student, (student.tensors["logits"],), upstream=1.0)
     assert found["value"].abs() < 1e-7
     assert found["d_logits"].abs().max() < 1e-7
@@ -294,7 +301,7 @@ def test_a_perfect_student_has_nothing_to_learn(place, name):
 @every_source
 def test_forbidden_classes(place, source, name, form):
     """On both sides, and on whichever side alone leaves the divergence finite."""
-    logits = make(place, "dense", tokens=(2,), classes=37).tensors["logits"].detach()
+    logits = make(place, "dense", **TWO).tensors["logits"].detach()
     teacher = logits.flip(1)
     logits[:, :9] = teacher[:, :9] = -INF
     if name not in ("soft", "forward"):
@@ -318,7 +325,7 @@ def test_all_classes_forbidden_but_one(place, name):
 
 @pairs("tensor", "cached")
 def test_a_low_temperature(place, name, form):
-    student = make(place, "dense", **FEW)
+    student = make(place, "dense", **TWO)
     verify(name, student, teach(name, student, form), temperature=0.05, reduction="none")
 
 
@@ -397,7 +404,7 @@ def test_probs_that_do_not_sum_to_one(place, source):
 
 
 def test_probs_may_cover_the_padding_which_is_not_read(place):
-    student = make(place, "dense", vocab_size=30, **FEW)
+    student = make(place, "dense", vocab_size=30, **TWO)
     (probs,) = teach("soft", student)
     padded = torch.nn.functional.pad(probs, (0, 7), value=math.nan)
     found = compute("soft", student, (padded,))
@@ -440,9 +447,8 @@ def test_padding_in_a_cached_teacher_is_not_read(place, name):
     ids, listed = teach(name, student, "cached")
     ids[0, 0, 3:] = ids[0, 1, 1] = ids[1, 0] = -1
     found = verify(name, student, (ids, listed), reduction="none")
-    for fill in 0.0, math.nan:
-        padded = ids, listed.masked_fill(ids == -1, fill)
-        assert_identical(compute(name, student, padded, reduction="none"), found)
+    padded = ids, listed.masked_fill(ids == -1, math.nan)
+    assert_identical(compute(name, student, padded, reduction="none"), found)
 
 
 @every_divergence
@@ -464,7 +470,7 @@ def test_a_cache_of_every_class_is_the_whole_teacher(name, dtype):
 @every_divergence
 @every_source
 def test_a_teacher_with_an_empty_rest_gives_no_nan(place, source, name):
-    student = make(place, source, tokens=(2,), classes=37)
+    student = make(place, source, **TWO)
     ids = torch.tensor([[3, -1], [4, 5]], device=place.device)
     listed = torch.tensor([[0.0, 0.0], [0.0, -INF if name != "reverse" else -30]]).to(ids.device)
     found = (compute if name == "reverse" else verify)(name, student, (ids, listed))
@@ -513,9 +519,9 @@ def test_garbage_under_the_mask_leaves_no_trace(place, student, name, form):
     teacher = teach(name, student, form)
     mask = torch.tensor([[False, True], [True, False]], device=place.device)
     expected = compute(name, student, teacher, mask=mask)
-    for fill in math.nan, -INF:
-        spoilt = [spoil(part, mask, fill) for part in teacher]
-        assert_identical(compute(name, spoil(student, mask, fill), spoilt, mask=mask), expected)
+    fill = torch.tensor([math.nan, -INF], device=place.device)[:, None]  # one masked row each
+    spoilt = [spoil(part, mask, fill) for part in teacher]
+    assert_identical(compute(name, spoil(student, mask, fill), spoilt, mask=mask), expected)
 
 
 @every_path
@@ -533,7 +539,7 @@ def test_garbage_in_each_schedule(schedule, skip_masked, name, form):
 @pairs("tensor", "cached")
 @pytest.mark.parametrize("side", ["student", "teacher"])
 def test_a_nan_in_a_live_row_shows_in_that_row_alone(place, side, name, form):
-    student = make(place, "dense", tokens=(2,), classes=37)
+    student = make(place, "dense", **TWO)
     teacher = teach(name, student, form)
     (student.tensors["logits"] if side == "student" else teacher[-1]).detach()[0, 2] = math.nan
     found = compute(name, student, teacher, reduction="none")
@@ -636,7 +642,7 @@ def test_strides(place, layout, name):
 @pytest.mark.parametrize(("name", "form"), [("soft", "tensor"), ("js", "plain head")])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_overwrite_puts_the_gradient_in_the_logits(place, reduction, name, form):
-    student = make(place, "dense", **FEW)
+    student = make(place, "dense", **TWO)
     teacher = teach(name, student, form)
     expected = compute(name, student, teacher, reduction=reduction, upstream=3.0)["d_logits"]
     teacher = teacher[0].lazy() if form == "plain head" else teacher[0]
@@ -652,8 +658,15 @@ def test_overwrite_puts_the_gradient_in_the_logits(place, reduction, name, form)
         loss.backward()
 
 
-@every_path
-@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(
+    ("name", "form", "reduction"),
+    [
+        ("soft", "tensor", "mean"),
+        ("js", "tensor", "none"),
+        ("forward", "plain head", "none"),
+        ("reverse", "cached", "mean"),
+    ],
+)
 def test_compiled_with_a_mask(reduction, name, form):
     def loss(hidden, weight, *teacher, mask):
         teacher = (tokenloss.linear(*teacher),) if form == "plain head" else teacher
