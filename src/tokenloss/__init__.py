@@ -1,6 +1,6 @@
 """The losses at the end of a language model, fused with its output head."""
 
-from tokenloss import compat
+from tokenloss import compat, hf
 from tokenloss.head import Head
 from tokenloss.logits import Logits, dense, linear
 from tokenloss.losses.cross_entropy import CrossEntropyLoss, cross_entropy, linear_cross_entropy
@@ -29,6 +29,7 @@ __all__ = [
     "cross_entropy",
     "dense",
     "group_advantages",
+    "hf",
     "js_divergence",
     "kl_divergence",
     "linear",

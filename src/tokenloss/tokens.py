@@ -164,7 +164,7 @@ class Tokens:
             self.live = kept if self.live is None else self.live & kept
         if can_read(target):
             masked = None if self.live is None else ~self.live
-            fix = f"Mask such tokens, or set ignore_index (now {ignore_index})."
+            fix = f"Mask such tokens, or give them the ignore_index, {ignore_index}."
             self.check_classes(name, target, masked, fix)
         return target
 

@@ -65,13 +65,15 @@ class _Call(NamedTuple):
         most = habits.kept_bytes // row
         return job.tokens * torch.sym_min(most // torch.sym_max(job.tokens, 1), 1)
 
-    def empty_held(self, rows: int) -> list[Tensor]:
+    def empty_held(self) -> list[Tensor]:
         """The early gradients or the kept blocks, unfilled."""
         student = self.job.student
         if self.early:
             dtype = torch.float32 if waits_for_scale(self.job) else None
             wanted = (x for x, needed in zip(student[:5], self.needs, strict=True) if needed)
             return [leaf.new_empty(leaf.shape, dtype=dtype) for leaf in wanted]
+        # Blocks that are not kept have two rows, since sizes of 0 and 1 would set a guard.
+        rows = torch.sym_max(self.kept_rows(), torch.sym_min(self.job.tokens, 2))
         held, empty = [], student.inputs.new_empty
         for dtype, offsets in self.kept_sides():
             held.append(empty(rows, padded(student.classes), dtype=dtype))
@@ -109,8 +111,11 @@ def _forward(
             gradients = schedules.backward(job, needs, outcome, slopes, waits_for_scale(job))
         held = [x for x in shaped_like(job.student, gradients) if x is not None]
     else:
-        held = [x for buffer in outcome.kept if buffer for x in buffer if x is not None]
-        held = held or call.empty_held(0)
+        buffers = [buffer for buffer in outcome.kept if buffer]
+        for buffer in buffers:
+            buffer.values[:, job.student.classes :] = 0  # an output holds nothing undefined
+        held = [x for buffer in buffers for x in buffer if x is not None]
+        held = held or [unused.zero_() for unused in call.empty_held()]
     stats = outcome.stats
     return [*(getattr(stats, name) for name in job.columns), stats.shift.new_zeros(()), *held]
 
@@ -120,7 +125,7 @@ def _(leaves: list[Tensor], *packed: Any) -> list[Tensor]:
     call = unpack(*packed)
     stats = schedules.empty_stats(call.job, call.job.tokens)
     columns = [getattr(stats, name) for name in call.job.columns]
-    return [*columns, stats.shift.new_empty(()), *call.empty_held(call.kept_rows())]
+    return [*columns, stats.shift.new_empty(()), *call.empty_held()]
 
 
 @torch.library.custom_op("tokenloss::backward", mutates_args=())

@@ -177,6 +177,8 @@ class _Run:
                     blocks = self._fill(blocks, chunks, rows, part, measure=False)
                 out = sink.destination(blocks[0], tokens, reuse=not kept)
                 yield self._sweep(blocks, rows, part, False, part_slopes, out)
+                if kept and out.form == "exponentials":  # leave what was saved as it was
+                    self._sweep(blocks, rows, part, False, Stats(), out)
 
         for tokens in cut(self.tokens, plan.backward_rows):
             rows = self._take(self.rows, tokens)

@@ -74,7 +74,7 @@ def _empty_choices(job: Job, *count: int) -> tuple[Tensor, Tensor]:
     return empty(shape, dtype=torch.int64), empty(shape, dtype=precise(job.student.dtype))
 
 
-@torch.library.custom_op("tokenloss::draw", mutates_args=(), tags=torch.Tag.nondeterministic_seeded)
+@torch.library.custom_op("tokenloss::draw", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
 def _draw_op(
     salt: Tensor, layout: str, tensors: list[Tensor], ints: list[int], floats: list[float]
 ) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,165 @@
+"""Every public loss under `torch.compile(fullgraph=True)`, and the operators behind them."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import tokenloss as tl
+from reference import make
+
+EVERYTHING = {"z_loss": 0.01, "label_smoothing": 0.1, "temperature": 0.7, "shift": True}
+
+
+def noise(target):
+    return (target % 5 - 2) / 4
+
+
+def policy(method, **options):
+    def loss(logits, target, _):
+        old = noise(target) - 5
+        return tl.policy_loss(
+            logits, target, noise(target), old_logprobs=old, ref_logprobs=old, method=method, **options
+        ).loss
+
+    return loss
+
+
+def statistics(logits, target, _):
+    stats = tl.token_stats(logits, target, stats=["entropy", "argmax"], ids=target[..., None] % 3)
+    return stats.logprob + stats.entropy * stats.id_logprobs[..., 0] + stats.argmax
+
+
+LOSSES = {
+    "cross_entropy": lambda z, y, _: tl.cross_entropy(z, y),
+    "every option": lambda z, y, _: tl.cross_entropy(
+        z, y, token_weight=noise(y), return_stats=["entropy"], **EVERYTHING
+    )[0],
+    "logprobs": lambda z, y, _: tl.logprobs(z, y),
+    "token_stats": statistics,
+    "token_loss": lambda z, y, _: tl.token_loss(z, y, lambda s, x: s.logprob.exp() * x, noise(y))[0],
+    "ppo": policy("ppo", kl_coef=0.1, entropy_coef=0.01, aggregate="sequence"),
+    "gspo": policy("gspo"),
+    "soft": lambda z, y, other: tl.soft_cross_entropy(z, other.materialize().detach().softmax(-1)),
+    "kl": lambda z, y, other: tl.kl_divergence(z, other, mask=y >= 0),
+    "jsd": lambda z, y, other: tl.js_divergence(z, other, beta=0.3, reduction="none"),
+    "top_k": lambda z, y, other: tl.total_variation(z, tl.top_k(other, 5)),
+}
+
+
+def step(loss, backend, **options):
+    def function(hidden, weight, target, teacher):
+        if weight is None:
+            logits = tl.dense(hidden, backend=backend)
+        else:
+            logits = tl.linear(hidden, weight, softcap=20.0, backend=backend, **options)
+        return loss(logits, target, tl.linear(*teacher, backend=backend))
+
+    return function
+
+
+def arguments(place, source="linear", tokens=(3, 7), **options):
+    problem = make(place, source, tokens=tokens, **options)
+    options.pop("frozen", None)
+    teacher = make(place, tokens=tokens, width=16, seed=1, **options).tensors
+    tensors = problem.tensors
+    first = tensors["logits" if source == "dense" else "hidden"]
+    return first, tensors.get("weight"), problem.ignoring(), tuple(teacher.values())
+
+
+def results(function, args):
+    value = function(*args)
+    leaves = [x for x in args[:2] if x is not None and x.requires_grad]
+    upstream = torch.linspace(3, -1, value.numel()).view(value.shape).to(value)
+    first = torch.autograd.grad(value, leaves, upstream)
+    return value, *first
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("source", ["linear", "dense"])
+def test_equal_to_eager_and_a_new_token_count_recompiles_once(place, name, source):
+    if place == ("cpu", "triton") or (place == ("cuda", "torch")):
+        pytest.skip("the operators hide the backend; each device runs its default")
+    counter = CompileCounterWithBackend("inductor" if place.device == "cuda" else "aot_eager")
+    function = step(LOSSES[name], place.backend)
+    compiled = torch.compile(function, backend=counter, fullgraph=True)
+    for length in (7, 9, 12):
+        args = arguments(place, source, (3, length))
+        torch.testing.assert_close(results(compiled, args), results(function, args))
+    assert counter.frame_count == 2
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "logprobs", "jsd"])
+@pytest.mark.parametrize("frozen", [(), ("weight",)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bits_under_every_schedule(place, schedule, name, frozen, dtype):
+    if name == "jsd" and (frozen or dtype == torch.float16):
+        pytest.skip("adds no new path")
+    function = step(LOSSES[name], place.backend)
+    args = arguments(place, dtype=dtype, frozen=frozen)
+    found = results(torch.compile(function, backend="aot_eager", fullgraph=True), args)
+    for ours, eager in zip(found, results(function, args), strict=True):
+        assert (ours - eager).norm() <= 2 * torch.finfo(dtype).eps * eager.norm()
+
+
+@pytest.mark.parametrize("name", ["every option", "logprobs"])
+def test_inductor(place, name):
+    function = step(LOSSES[name], place.backend, memory_budget="1MiB" if name != "logprobs" else None)
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    args = arguments(place)
+    torch.testing.assert_close(results(compiled, args), results(function, args))
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(*args), function(*args))
+
+
+def test_one_graph_serves_token_counts_that_are_kept_and_recomputed(place, monkeypatch):
+    for habits in ("CPU", "GPU"):
+        small = getattr(tl.engine.plan, habits)._replace(kept_bytes=30 * 256 * 4)
+        monkeypatch.setattr(tl.engine.plan, habits, small)
+    counter = CompileCounterWithBackend("aot_eager")
+    function = step(LOSSES["logprobs"], place.backend)
+    compiled = torch.compile(function, backend=counter, fullgraph=True)
+    for length in (5, 7, 13, 6):
+        args = arguments(place, tokens=(3, length))
+        torch.testing.assert_close(results(compiled, args), results(function, args))
+    assert counter.frame_count == 2
+
+
+def test_two_compiled_draws_differ(place):
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def twice(logits):
+        logits = tl.dense(logits, backend=place.backend)
+        return tl.sample(logits), tl.sample(logits)
+
+    logits = torch.zeros(16, 500, device=place.device, requires_grad=True)
+    (first, logprobs), (second, _) = twice(logits)
+    assert not torch.equal(first, second)
+    torch.testing.assert_close(logprobs, tl.logprobs(logits, first))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "tokenloss":
+            self.calls.append((operator, args))
+        return operator(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "logprobs", "top_k", "sample"])
+def test_opcheck(place, name, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    loss = LOSSES.get(name, lambda logits, *_: tl.sample(logits)[1])
+    with Recorder() as recorder:
+        results(step(loss, place.backend), arguments(place, tokens=(2, 3), dtype=torch.bfloat16))
+    monkeypatch.undo()
+    assert recorder.calls
+    for operator, args in recorder.calls:
+        torch.library.opcheck(operator, args)
