@@ -83,6 +83,8 @@ CASES = [
     Case("policy/wide", WIDE, problems.policy, 1.06, 2.2),
     Case("policy/narrow", NARROW, problems.policy, 1.15, 1.6),
     Case("policy/entropy", WIDE, partial(problems.policy, entropy_coef=0.01), 1.20),
+    Case("sample/64", replace(WIDE, tokens=64), problems.sample, "compile"),
+    Case("sample/8192", WIDE, problems.sample, "compile"),
     *_divergence("kl", 1.12, 1.35),
     *_divergence("reverse-kl", 1.12, 1.35),
     *_divergence("jsd", 1.25, 1.65),

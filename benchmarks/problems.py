@@ -7,7 +7,7 @@ holds. It serves as the eager peer, as the compiled peer and, in chunks, as the 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,7 @@ from benchmarks.inputs import copy_floor, logprob_chunks, matmul_floor
 from tokenloss._measure import reference, value_and_gradients
 
 OURS = "tokenloss"
+COMPILED = "ours-compiled"  # the same call, inside torch.compile
 ALL = slice(None)
 
 
@@ -31,7 +32,8 @@ class Problem:
 def _with_pytorch(plain, ours, others):
     # With fullgraph, Dynamo raises where it would otherwise fall back to eager.
     compiled = torch.compile(plain, dynamic=False, fullgraph=True)
-    return {OURS: ours, "eager": plain, "compile": compiled, **others}
+    inside = torch.compile(ours, dynamic=False, fullgraph=True)
+    return {OURS: ours, COMPILED: inside, "eager": plain, "compile": compiled, **others}
 
 
 def _problem(shape, inputs, plain, ours, others, make_floor, upstream=None):
@@ -180,6 +182,19 @@ def policy(shape, entropy_coef=0.0, kl_coef=0.04, sequences=8):
         for name, peer in peers.accepting(peers.LOGPROBS, target, **options).items()
     }
     return _head_problem(shape, hidden, weight, plain, ours, others)
+
+
+def sample(shape):
+    """Contenders draw different tokens, so there is no error to measure."""
+    hidden, weight, _ = shape.head()
+
+    def plain(hidden, weight):
+        return torch.multinomial(_upcast(F.linear(hidden, weight)).softmax(-1), 1)
+
+    def ours(hidden, weight):
+        return tokenloss.sample(tokenloss.linear(hidden, weight))[0]
+
+    return replace(_head_problem(shape, hidden, weight, plain, ours, {}), make_reference=dict)
 
 
 def _kl(first, second):

@@ -29,7 +29,9 @@ def test_ours_computes_what_the_plain_formula_does(case, tmp_path):
     assert list(results) == ["floor", "tokenloss"]
     assert results["floor"]["ratio"] == 1
     # A different loss would be off by far more than the inputs' rounding.
-    assert max(results["tokenloss"]["error"].values()) < 8 * torch.finfo(case.shape.dtype).eps
+    errors = results["tokenloss"]["error"].values()
+    assert errors or case.name.startswith("sample/")
+    assert all(error < 8 * torch.finfo(case.shape.dtype).eps for error in errors)
 
 
 def test_runs_merge_into_one_file(tmp_path):

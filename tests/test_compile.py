@@ -19,7 +19,13 @@ def policy(method, **options):
     def loss(logits, target, _):
         old = noise(target) - 5
         return tl.policy_loss(
-            logits, target, noise(target), old_logprobs=old, ref_logprobs=old, method=method, **options
+            logits,
+            target,
+            noise(target),
+            old_logprobs=old,
+            ref_logprobs=old,
+            method=method,
+            **options,
         ).loss
 
     return loss
@@ -37,7 +43,9 @@ LOSSES = {
     )[0],
     "logprobs": lambda z, y, _: tl.logprobs(z, y),
     "token_stats": statistics,
-    "token_loss": lambda z, y, _: tl.token_loss(z, y, lambda s, x: s.logprob.exp() * x, noise(y))[0],
+    "token_loss": lambda z, y, _: tl.token_loss(z, y, lambda s, x: s.logprob.exp() * x, noise(y))[
+        0
+    ],
     "ppo": policy("ppo", kl_coef=0.1, entropy_coef=0.01, aggregate="sequence"),
     "gspo": policy("gspo"),
     "soft": lambda z, y, other: tl.soft_cross_entropy(z, other.materialize().detach().softmax(-1)),
@@ -109,7 +117,9 @@ def test_sixteen_bits_under_every_schedule(place, schedule, name, frozen, dtype)
 
 @pytest.mark.parametrize("name", ["every option", "logprobs"])
 def test_inductor(place, name):
-    function = step(LOSSES[name], place.backend, memory_budget="1MiB" if name != "logprobs" else None)
+    function = step(
+        LOSSES[name], place.backend, memory_budget="1MiB" if name != "logprobs" else None
+    )
     compiled = torch.compile(function, fullgraph=True, dynamic=True)
     args = arguments(place)
     torch.testing.assert_close(results(compiled, args), results(function, args))

@@ -18,6 +18,11 @@ def describe(value: Any) -> str:
     return text if len(text) < 40 else f"a {type(value).__name__}"
 
 
+def is_distributed(value: Any) -> bool:
+    """Whether this is a DTensor, whose module takes a second to import."""
+    return isinstance(value, Tensor) and hasattr(value, "device_mesh")
+
+
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
@@ -34,11 +39,12 @@ def check_number(
     """`value` as a float, if it is a finite number within the bounds."""
     if isinstance(value, bool) or not isinstance(value, int | float | Real):
         raise TypeError(f"{name} must be a number, but is {describe(value)}.")
-    if not (above < value < math.inf and least <= value <= most):
+    number = float(value)
+    if not (above < number < math.inf and least <= number <= most):
         bounds = {"above": above, "at least": least, "at most": most}
         wanted = "".join(f", {word} {x}" for word, x in bounds.items() if math.isfinite(x))
         raise ValueError(f"{name} must be a finite number{wanted}, but is {value}.")
-    return float(value)
+    return number
 
 
 def check_tensor(name: str, value: Any) -> None:

@@ -94,7 +94,7 @@ class LogSoftmaxLoss:
 
     @staticmethod
     def apply(logits: Tensor, target_p: Tensor, position_mask: Tensor) -> Tensor:
-        """For shapes `[B, T, V]`, `[B, T, V]` and `[B, T, 1]`: the mean over all B * T positions."""
+        """Shapes are `[B, T, V]`, `[B, T, V]` and `[B, T, 1]`. The mean is over all B * T."""
         check_tensor("target_p", target_p)
         positions = max(math.prod(target_p.shape[:-1]), 1)
         return soft_cross_entropy(

@@ -1,13 +1,26 @@
 """An output head that can run a loss inside its own forward."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from tokenloss.checks import describe
+from tokenloss.checks import describe, is_distributed
 from tokenloss.logits import Logits, linear
+
+
+class _Finished(NamedTuple):
+    """Takes a result through the output hook of ColwiseParallel, which expects a DTensor."""
+
+    result: Any
+    placements: tuple = ()
+
+    def redistribute(self, *_: Any, **__: Any) -> "_Finished":
+        return self
+
+    def to_local(self) -> Any:
+        return self.result
 
 
 class Head(nn.Linear):
@@ -36,7 +49,8 @@ class Head(nn.Linear):
         self.linear_options = linear_options
         # Refuse bad options now, not at the first step.
         stand_in = torch.empty(1, 1, device="cpu")
-        linear(stand_in, stand_in.expand(out_features, 1), **linear_options)
+        if linear_options.get("group") is None:
+            linear(stand_in, stand_in.expand(out_features, 1), **linear_options)
 
     @classmethod
     def from_linear(cls, module: nn.Linear, **linear_options: Any) -> "Head":
@@ -49,9 +63,15 @@ class Head(nn.Linear):
         head.weight, head.bias = module.weight, module.bias
         return head.train(module.training)
 
+    def __call__(self, input: Tensor, fn: Callable[[Logits], Any] | None = None) -> Any:
+        # By keyword, because the hook of ColwiseParallel drops all positional arguments but one.
+        result = super().__call__(input) if fn is None else super().__call__(input, fn=fn)
+        return result.to_local() if isinstance(result, _Finished) else result
+
     def forward(self, input: Tensor, fn: Callable[[Logits], Any] | None = None) -> Any:
         logits = linear(input, self.weight, self.bias, **self.linear_options)
-        return logits.materialize() if fn is None else fn(logits)
+        result = logits.materialize() if fn is None else fn(logits)
+        return _Finished(result) if is_distributed(input) else result
 
     def extra_repr(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.linear_options.items())

@@ -1,14 +1,22 @@
 """What to compute: a description of logits that computes nothing until a loss asks."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tokenloss import backends
+from tokenloss import backends, shards
 from tokenloss.backends.protocol import Source
-from tokenloss.checks import check_choice, check_floating, check_number, check_token_index, describe
+from tokenloss.checks import (
+    check_choice,
+    check_floating,
+    check_number,
+    check_token_index,
+    describe,
+    is_distributed,
+)
 from tokenloss.engine.autograd import materialize
 from tokenloss.engine.job import Options
 
@@ -29,10 +37,10 @@ class Logits:
     @property
     def shape(self) -> torch.Size:
         """The token axes, then the number of classes without padding."""
-        return torch.Size((*self._source.inputs.shape[:-1], self._source.classes))
+        return torch.Size((*self._source.inputs.shape[:-1], self._source.vocab))
 
     def materialize(self) -> Tensor:
-        """The real logits, with scale and softcap, in plain PyTorch."""
+        """The real logits, with scale and softcap. With a `group`, only this rank's classes."""
         return materialize(unwrap(self)[0])
 
     def __getitem__(self, index: Any) -> "Logits":
@@ -55,6 +63,8 @@ def linear(
     softcap: float | None = None,
     vocab_size: int | None = None,
     low_rank: tuple[Tensor, Tensor] | None = None,
+    group: Any = None,
+    shard_sizes: Sequence[int] | None = None,
     memory_budget: int | str | None = None,
     skip_masked: bool = True,
     backend: str = "auto",
@@ -71,6 +81,11 @@ def linear(
         softcap: bounds them, as in Gemma 2.
         vocab_size: only the first that many classes exist. The rest get no mass and no gradient.
         low_rank: `(u, b)` of shapes `[..., r]` and `[V, r]`: a LoRA adapter on the head.
+        group: a process group over which the vocabulary is split, in rank order. `weight`, `bias`
+            and `b` are this rank's rows, or DTensors; targets, ids and `vocab_size` are global.
+            `hidden` and `u` are the same on every rank, and get their whole gradient.
+        shard_sizes: each rank's rows, which may differ. Without it, and without a DTensor, the
+            ranks exchange them at each call.
         memory_budget: bytes, or text such as `"2GiB"`. Caps what a loss allocates beyond its
             results and the returned gradients. None is fast first, and bounded as tokens grow.
         skip_masked: masked tokens cost no matmul, at the price of one read from the device.
@@ -79,12 +94,18 @@ def linear(
     >>> linear(torch.randn(2, 5, 16), torch.randn(100, 16))[:, :-1].shape
     torch.Size([2, 4, 100])
     """
+    if is_distributed(weight) and group is not None and shard_sizes is None:
+        shard_sizes = shards.chunk_sizes(weight.shape[0], group)
+    weight, bias = (
+        shards.local_part(*pair, group, 0) for pair in (("weight", weight), ("bias", bias))
+    )
+    hidden = shards.local_part("hidden", hidden, group, None)
     _check_values("hidden", hidden)
     _check_values("weight", weight, hidden)
-    if weight.dim() != 2 or not weight.numel():
+    if weight.dim() != 2 or not weight.shape[1] or (not weight.shape[0] and group is None):
         raise ValueError(
             f"weight must be a whole [V, H] matrix, but has shape {tuple(weight.shape)}. If the "
-            "head is sharded or offloaded, use tokenloss.Head, which runs inside the module's hooks."
+            "head is sharded or offloaded, use tokenloss.Head, which runs inside its hooks."
         )
     rows, width = weight.shape
     if hidden.shape[-1] != width:
@@ -98,13 +119,16 @@ def linear(
     if low_rank is not None:
         if not isinstance(low_rank, tuple | list) or len(low_rank) != 2:
             raise TypeError(f"low_rank must be a pair (u, b), but is {describe(low_rank)}.")
-        u, b = low_rank
+        u = shards.local_part("low_rank[0]", low_rank[0], group, None)
+        b = shards.local_part("low_rank[1]", low_rank[1], group, 0)
         _check_values("low_rank[0]", u, hidden)
         _check_values("low_rank[0]", u, hidden, shape=(*hidden.shape[:-1], max(u.shape[-1], 1)))
         _check_values("low_rank[1]", b, hidden, shape=(rows, u.shape[-1]))
     options = Options(backend, _bytes(memory_budget), skip_masked=bool(skip_masked))
     dtype = _matmul_dtype(hidden, weight)
-    return _make((hidden, weight, bias, u, b), scale, softcap, vocab_size, rows, dtype, options)
+    shard = shards.locate(rows, group, shard_sizes, hidden.device)
+    source = Source(hidden, weight, bias, u, b, scale, softcap, rows, dtype, shard=shard)
+    return _make(source, vocab_size, options)
 
 
 def dense(
@@ -113,6 +137,8 @@ def dense(
     scale: float = 1.0,
     softcap: float | None = None,
     vocab_size: int | None = None,
+    group: Any = None,
+    shard_sizes: Sequence[int] | None = None,
     overwrite: bool = False,
     backend: str = "auto",
 ) -> Logits:
@@ -124,13 +150,19 @@ def dense(
     >>> dense(torch.randn(3, 128), vocab_size=100).shape
     torch.Size([3, 100])
     """
+    if is_distributed(logits) and group is not None and shard_sizes is None:
+        shard_sizes = shards.chunk_sizes(logits.shape[-1], group)
+    logits = shards.local_part("logits", logits, group, -1)
     _check_values("logits", logits)
     columns = logits.shape[-1]
-    if not columns:
+    if not columns and group is None:
         raise ValueError(f"logits has shape {tuple(logits.shape)}: its last axis needs a class.")
     options = Options(backend, overwrite=bool(overwrite))
-    leaves = logits, None, None, None, None
-    return _make(leaves, scale, softcap, vocab_size, columns, logits.dtype, options)
+    shard = shards.locate(columns, group, shard_sizes, logits.device)
+    source = Source(
+        logits, None, None, None, None, scale, softcap, columns, logits.dtype, shard=shard
+    )
+    return _make(source, vocab_size, options)
 
 
 def unwrap(logits: Logits | Tensor, name: str = "logits") -> tuple[Source, Options]:
@@ -152,28 +184,23 @@ def unwrap(logits: Logits | Tensor, name: str = "logits") -> tuple[Source, Optio
     return source, logits._options
 
 
-def _make(
-    leaves: tuple,
-    scale: float,
-    softcap: float | None,
-    vocab_size: int | None,
-    stored: int,
-    dtype: torch.dtype,
-    options: Options,
-) -> Logits:
+def _make(source: Source, vocab_size: int | None, options: Options) -> Logits:
+    """Check the options that `linear` and `dense` share, and take off the padding."""
     check_choice("backend", options.backend, backends.NAMES)
-    scale = check_number("scale", scale)
-    softcap = None if softcap is None else check_number("softcap", softcap, above=0)
+    source = source._replace(scale=check_number("scale", source.scale))
+    if source.softcap is not None:
+        source = source._replace(softcap=check_number("softcap", source.softcap, above=0))
     if vocab_size is not None:
         if isinstance(vocab_size, bool) or not isinstance(vocab_size, int):
             raise TypeError(f"vocab_size must be an int or None, but is {describe(vocab_size)}.")
-        if not 0 < vocab_size <= stored:
+        if not 0 < vocab_size <= source.vocab:
             raise ValueError(
-                f"vocab_size={vocab_size} must be from 1 to the {stored} stored classes."
+                f"vocab_size={vocab_size} must be from 1 to the {source.vocab} stored classes."
             )
-    if not torch.is_grad_enabled():
-        leaves = tuple(None if leaf is None else leaf.detach() for leaf in leaves)
-    return Logits(Source(*leaves, scale, softcap, vocab_size or stored, dtype), options)
+        classes = max(min(source.classes, vocab_size - source.first), 0)
+        shard = None if source.shard is None else source.shard._replace(vocab=vocab_size)
+        source = source._replace(classes=classes, shard=shard)
+    return Logits(source if torch.is_grad_enabled() else source.detach(), options)
 
 
 def _versions(source: Source) -> list[tuple[int, int] | None]:
@@ -183,7 +210,7 @@ def _versions(source: Source) -> list[tuple[int, int] | None]:
         None
         if leaf is None or leaf.is_inference()
         else (leaf._version, leaf.untyped_storage().size())
-        for leaf in source[:5]
+        for leaf in source.leaves
     ]
 
 
@@ -191,11 +218,8 @@ def _check_values(
     name: str, tensor: Tensor, beside: Tensor | None = None, shape: tuple | None = None
 ) -> None:
     check_floating(name, tensor)
-    if hasattr(tensor, "device_mesh"):
-        raise TypeError(
-            f"{name} is a DTensor, whose gradient needs sums across ranks. Under FSDP, use "
-            "tokenloss.Head, which sees the gathered weight."
-        )
+    if is_distributed(tensor):
+        raise TypeError(f"{name} is a DTensor. Pass dense({name}, group=...), naming its ranks.")
     if not tensor.dim():
         raise ValueError(f"{name} must have at least one axis, but is a scalar.")
     if beside is not None and tensor.device != beside.device:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloss import engine
-from tokenloss.backends.protocol import Rows, Stats, precise
+from tokenloss.backends.protocol import Rows, Slot, Stats, precise
 from tokenloss.checks import (
     can_read,
     check_choice,
@@ -46,10 +46,12 @@ class Tokens:
         if shift and not self.shape:
             raise ValueError("shift=True needs a token axis, but logits has only classes.")
 
-        self.live = None if mask is None else self.flat("mask", mask)
+        self.live: Slot = None if mask is None else self.flat("mask", mask)
         if self.live is not None and self.live.dtype != torch.bool:
             self.live = self.live != 0
-        self.target = None if target is None else self._target(names[1], target, ignore_index)
+        self.target: Slot = None
+        if target is not None:
+            self.target = self._target(names[1], target, ignore_index)
         self.temperature = self._temperature(temperature)
 
     @property
@@ -102,7 +104,7 @@ class Tokens:
         self,
         job: Job,
         objective: Objective,
-        per_token: tuple[Tensor, ...],
+        per_token: tuple[Slot, ...],
         reduction: str,
         normalizer: float | Tensor | None,
         mass: Tensor | None = None,
@@ -124,9 +126,9 @@ class Tokens:
         self, normalizer: float | Tensor | None, mass: Tensor | None = None
     ) -> Tensor | float:
         """The mean's divisor. Where there is no live token it is not 0, so that the mean is."""
-        if normalizer is None and mass is None:
-            return max(self.count, 1) if self.live is None else self.live.sum().clamp(min=1)
         if normalizer is None:
+            if mass is None:
+                return max(self.count, 1) if self.live is None else self.live.sum().clamp(min=1)
             divisor = mass.sum()
         elif isinstance(normalizer, Tensor):
             if normalizer.numel() != 1:
@@ -144,12 +146,12 @@ class Tokens:
         """Refuse ids outside the vocabulary, except where `allowed`."""
         if not can_read(classes):
             return
-        bad = (classes < 0) | (classes >= self.source.classes)
+        bad = (classes < 0) | (classes >= self.source.vocab)
         bad = bad if allowed is None else bad & ~allowed
         if bad.any():
             raise ValueError(
                 f"{name} holds {classes[bad][0].item()}, but the classes run from 0 to "
-                f"{self.source.classes - 1}. {fix}"
+                f"{self.source.vocab - 1}. {fix}"
             )
 
     def _target(self, name: str, target: Tensor, ignore_index: int | None) -> Tensor:
@@ -185,7 +187,7 @@ class Tokens:
         return values.where(valid, math.nan)
 
     def _mismatch(self, name: str, values: Tensor) -> str:
-        shape = (*self.shape, self.source.classes)
+        shape = (*self.shape, self.source.vocab)
         message = f"{name} has shape {tuple(values.shape)}, but logits of shape {shape} need "
         message += f"{tuple(self.shape)}: one entry for each token."
         if len(shape) > 2 and values.shape == (shape[0], *shape[2:]):

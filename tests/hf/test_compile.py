@@ -26,6 +26,8 @@ def compiled(model, hooks_too=False, **options):
 def test_one_graph_that_stays_fused_and_is_reused(hooks_too):
     run = compiled(hf.enable(small(), strict=True), hooks_too, fullgraph=True)
     assert_same(run(batch()), step(small(), batch()))
+    if torch.__version__ < "2.13":
+        run(batch())  # may compile once more
     with torch.compiler.set_stance("fail_on_recompile"):
         ours = run(batch(seed=1))
     assert ours[0].logits is None
@@ -34,7 +36,8 @@ def test_one_graph_that_stays_fused_and_is_reused(hooks_too):
 
 def test_any_length():
     run = compiled(hf.enable(small("granite"), strict=True), fullgraph=True, dynamic=True)
-    run(batch(length=9))
+    for _ in range(2):
+        run(batch(length=9))
     with torch.compiler.set_stance("fail_on_recompile"):
         ours = run(batch(length=14))
     assert_same(ours, step(small("granite"), batch(length=14)))

@@ -1,8 +1,10 @@
 import copy
+import gc
 import inspect
 import pickle
 import subprocess
 import sys
+import weakref
 
 import accelerate
 import pytest
@@ -77,6 +79,17 @@ def test_the_loss_may_be_scaled_in_place():
         loss *= 3
         gradients.append(torch.autograd.grad(loss, model.lm_head.weight))
     torch.testing.assert_close(*gradients)
+
+
+def test_nothing_of_a_step_waits_for_the_garbage_collector():
+    model, hidden = hf.enable(build("gemma2")), []
+    model.lm_head.register_forward_pre_hook(lambda _, args: hidden.append(weakref.ref(args[0])))
+    gc.disable()
+    try:
+        step(model, batch())
+        assert [reference() for reference in hidden] == [None]
+    finally:
+        gc.enable()
 
 
 def test_a_batch_with_no_label_gives_zero():

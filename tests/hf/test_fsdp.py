@@ -1,35 +1,29 @@
 """Two ranks on the CPU, each with a batch of its own."""
 
 import itertools
-import os
-import subprocess
-import sys
 
 import pytest
 
+from ranks import launch
 
-def test_every_layout_gives_the_stock_gradients(tmp_path):
+
+def test_every_layout_gives_the_stock_gradients():
     pytest.importorskip("peft")
-    paths = {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, __file__, (tmp_path / "store").as_uri()]
-    ranks = [subprocess.Popen([*command, rank], env=os.environ | paths) for rank in "01"]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    launch(compare_layouts, 2)
 
 
-def compare_layouts(store, rank):
+def compare_layouts():
     import peft
     import torch
     from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Replicate, init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
     from hf.models import assert_same, batch, build, step
     from tokenloss import hf
 
     def run(layout, reshard, enable):
-        model = inner = build("gemma2", tie_word_embeddings=layout.startswith("tied"))
+        model = inner = build(num_hidden_layers=1, tie_word_embeddings=layout.startswith("tied"))
         if layout.startswith("lora"):
             config = peft.LoraConfig(target_modules=["q_proj", "lm_head"], init_lora_weights=False)
             model = peft.get_peft_model(model, config)
@@ -48,15 +42,22 @@ def compare_layouts(store, rank):
         output, gradients = step(model, batch(seed=rank))
         return output, {name: gradient.full_tensor() for name, gradient in gradients.items()}
 
-    torch.distributed.init_process_group("gloo", store, rank=rank, world_size=2)
+    rank = torch.distributed.get_rank()
+    for tied in (False, True):
+        models = [build(num_hidden_layers=1, tie_word_embeddings=tied) for _ in range(2)]
+        hf.enable(models[0], strict=True)
+        replicas = [torch.nn.parallel.DistributedDataParallel(model) for model in models]
+        assert_same(*(step(replica, batch(seed=rank)) for replica in replicas))
+
     layouts = ["root", "head apart", "head with norm", "tied", "tied apart"]
     for case in itertools.product([*layouts, "lora apart", "lora base apart"], [False, True]):
         print(case)
         ours = run(*case, lambda model: hf.enable(model, strict=True))
         assert ours[0].logits is None
         assert_same(ours, run(*case, lambda model: model))
-    torch.distributed.destroy_process_group()
 
-
-if __name__ == "__main__":
-    compare_layouts(sys.argv[1], int(sys.argv[2]))
+    split = {"lm_head": ColwiseParallel(output_layouts=Replicate())}
+    model = parallelize_module(build(vocab_size=132), init_device_mesh("cpu", (2,)), split)
+    report = hf.verify(model, batch())
+    assert "split over devices" in report.reason
+    assert report.grad_error < 1e-6

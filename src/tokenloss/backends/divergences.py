@@ -20,18 +20,27 @@ def terms(divergence: Divergence, student: Tensor, teacher: Tensor) -> tuple[Ten
     if kind == "soft":
         return _times(-teacher, student), -teacher
     q = teacher.exp()
+    # Near certainty, the digits are in the distance from 1.
+    near, below = torch.minimum(student, teacher) > -0.1, (student.expm1(), teacher.expm1())
+    gap = torch.where(near, below[0] - below[1], p - q)
     if kind == "forward":
-        return _times(q, teacher - student) + (p - q), p - q
+        return _times(q, teacher - student) + gap, gap
     if kind == "reverse":
         pull = _times(p, student - teacher)
-        return pull - (p - q), pull
+        return pull - gap, pull
     if kind == "total_variation":
-        gap = p - q
         return gap.abs() / 2, p * gap.where(gap.isnan(), gap.sign()) / 2  # sign() hides a NaN
     # Floored, because the mixture can underflow where one of its parts does not.
     mixture = (beta * q + (1 - beta) * p).clamp(min=torch.finfo(p.dtype).tiny).log()
+    mixture = torch.where(near, torch.lerp(*below, beta).log1p(), mixture)
     pull = _times((1 - beta) * p, student - mixture)
     return _times(beta * q, teacher - mixture) + pull, pull
+
+
+def through_softmax(student: Tensor, pulls: Tensor, total_pull: Tensor) -> Tensor:
+    """`pull - p * total_pull`, in which a class that is nearly certain keeps its digits."""
+    precise = (pulls - total_pull) - student.expm1() * total_pull
+    return torch.where(student > -0.1, precise, pulls - student.exp() * total_pull)
 
 
 def _times(mass: Tensor, log: Tensor) -> Tensor:

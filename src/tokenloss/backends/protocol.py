@@ -4,7 +4,7 @@ These are named tuples so that the engine can slice them by token, autograd can 
 Triton kernels can take them whole.
 """
 
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,8 +18,22 @@ Form = Literal["logits", "offsets", "exponentials", "unstored"]
 - unstored: not at all. Only statistics come out of the matmul.
 """
 
+Slot = Tensor | Any
+"""A tensor or None. The job settles which slots are filled, so their readers need not check."""
+
 TILE = 128
 """Classes that share one base in a block of offsets."""
+
+
+class Shard(NamedTuple):
+    """This rank's part of a vocabulary that is split over a process group."""
+
+    group: str  # its name
+    ranks: int
+    first: int  # the class of this rank's first row
+    widest: int  # the most rows that any rank stores
+    stored: int  # the rows of all ranks, padding included
+    vocab: int  # and without it
 
 
 class Source(NamedTuple):
@@ -29,15 +43,43 @@ class Source(NamedTuple):
     """
 
     inputs: Tensor
-    weight: Tensor | None
-    bias: Tensor | None
-    u: Tensor | None
-    b: Tensor | None
+    weight: Slot
+    bias: Slot
+    u: Slot
+    b: Slot
     scale: float
     softcap: float | None
     classes: int  # rows of the weight, or columns of the logits, that are not padding
     dtype: torch.dtype  # of the matmul's operands
-    class_weight: Tensor | None = None  # for `Stats.weighted_logit`
+    class_weight: Slot = None  # for `Stats.weighted_logit`
+    shard: Shard | None = None
+
+    @property
+    def vocab(self) -> int:
+        """The classes of all ranks."""
+        return self.classes if self.shard is None else self.shard.vocab
+
+    @property
+    def first(self) -> int:
+        return 0 if self.shard is None else self.shard.first
+
+    @property
+    def planned_classes(self) -> int:
+        """The classes to plan for. Every rank has the same figure, and so makes the same plan."""
+        return self.classes if self.shard is None else self.shard.widest
+
+    @property
+    def leaves(self) -> tuple[Slot, ...]:
+        """What can get a gradient."""
+        return self.inputs, self.weight, self.bias, self.u, self.b
+
+    def detach(self, device: torch.device | None = None) -> "Source":
+        leaves = [leaf if leaf is None else leaf.detach().to(device) for leaf in self.leaves]
+        return Source._make([*leaves, *self[len(leaves) :]])
+
+    def span(self, block: "Block") -> slice:
+        """This rank's rows of the weight that `block` covers."""
+        return slice(block.first - self.first, block.first - self.first + block.classes)
 
     @property
     def stored_classes(self) -> int:
@@ -48,30 +90,31 @@ class Source(NamedTuple):
 class Rows(NamedTuple):
     """What is known of each token beforehand. The target and the ids name distinct classes."""
 
-    live: Tensor | None = None
-    target: Tensor | None = None
-    temperature: Tensor | None = None
-    ids: Tensor | None = None  # [tokens, K], -1 for padding
+    live: Slot = None
+    target: Slot = None
+    temperature: Slot = None
+    ids: Slot = None  # [tokens, K], -1 for padding
 
 
 class Stats(NamedTuple):
     """A few numbers for each token, or the slopes of a loss with respect to them."""
 
-    logprob: Tensor | None = None
-    logsumexp: Tensor | None = None
-    entropy: Tensor | None = None
-    mean_logit: Tensor | None = None
-    weighted_logit: Tensor | None = None  # the mean of class_weight * logit
-    id_logprobs: Tensor | None = None
-    rest_logprob: Tensor | None = None  # of all classes but the target and the ids
-    divergence: Tensor | None = None
-    argmax: Tensor | None = None
+    logprob: Slot = None
+    logsumexp: Slot = None
+    entropy: Slot = None
+    mean_logit: Slot = None
+    weighted_logit: Slot = None  # the mean of class_weight * logit
+    id_logprobs: Slot = None
+    rest_logprob: Slot = None  # of all classes but the target and the ids
+    divergence: Slot = None
+    argmax: Slot = None
+    top: Slot = None  # its logit, by which ranks settle the argmax
     # The rest is for the gradient. logsumexp is split in two so that large logits lose no digits.
-    shift: Tensor | None = None
-    log_total: Tensor | None = None
-    teacher_shift: Tensor | None = None
-    teacher_log_total: Tensor | None = None
-    total_pull: Tensor | None = None  # see `divergences.terms`
+    shift: Slot = None
+    log_total: Slot = None
+    teacher_shift: Slot = None
+    teacher_log_total: Slot = None
+    total_pull: Slot = None  # see `divergences.terms`
 
     def of_teacher(self) -> "Stats":
         return Stats(shift=self.teacher_shift, log_total=self.teacher_log_total)
@@ -92,12 +135,12 @@ class Block(NamedTuple):
     classes: int
     vocab: int  # classes in all blocks together
     first: int = 0  # the class of column 0
-    index: Tensor | None = None  # each token's row of `values`, when they are not in order
+    places: Tensor | None = None  # each token's row of `values`, when they are not in order
     tops: Tensor | None = None  # for offsets: the largest logit of each tile
     scale: float = 1.0
     softcap: float | None = None
     bias: Tensor | None = None
-    class_weight: Tensor | None = None
+    class_weight: Slot = None
     measured: bool = False  # its statistics came out of the matmul
 
 

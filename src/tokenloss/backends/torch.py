@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tokenloss.backends.divergences import terms
+from tokenloss.backends.divergences import terms, through_softmax
 from tokenloss.backends.matmul import is_native
 from tokenloss.backends.protocol import Block, Divergence, Rows, Source, Stats, precise
 
@@ -15,7 +15,7 @@ class TorchBackend:
     rounded_sums = 1
 
     def temporaries(self, paired: bool) -> int:
-        return 14 if paired else 6
+        return 18 if paired else 6
 
     def fuses(self, head: Source) -> bool:
         return False
@@ -66,7 +66,7 @@ class TorchBackend:
         if measure:
             _store(stats, rows, divergence=shares.sum(1), total_pull=pulls.sum(1))
         if slopes is not None and out is not None:
-            gradient = pulls.sub_(student.exp_().mul_(stats.total_pull[:, None]))
+            gradient = through_softmax(student, pulls, stats.total_pull[:, None])
             _write(out, gradient.mul_(slopes.divergence[:, None]).mul_(chain), rows)
 
     def draw(self, block: Block, rows: Rows, generator: torch.Generator | None) -> Tensor:
@@ -97,7 +97,7 @@ def finished_logits(block: Block, rows: Rows) -> Tensor:
 
 def _values(block: Block) -> Tensor:
     values = block.values[:, : block.classes]
-    return values if block.index is None else values[block.index]
+    return values if block.places is None else values[block.places]
 
 
 def _logits(block: Block, rows: Rows, dtype: torch.dtype) -> tuple[Tensor, Tensor | float]:
@@ -148,10 +148,14 @@ def _measure(block: Block, rows: Rows, stats: Stats) -> None:
     if stats.weighted_logit is not None:
         found["weighted_logit"] = (logits * block.class_weight).sum(1) / block.vocab
     if stats.argmax is not None:
-        found["argmax"] = padded.argmax(1) + block.first
+        found["top"], best = padded.max(1)
+        found["argmax"] = best + block.first
 
-    # The target and the ids are summed apart from the rest, so that a tiny rest keeps its digits.
-    columns = _columns(block, rows, padded)
+    # The target and ids (or the likeliest class) are summed apart: a tiny rest keeps its digits.
+    if rows.target is None and rows.ids is None:
+        columns = padded.argmax(1, keepdim=True)
+    else:
+        columns = _columns(block, rows, padded)
     picked = padded.gather(1, columns)
     top = padded.scatter_(1, columns, -math.inf).amax(1)
     lowest = torch.finfo(top.dtype).min
@@ -165,8 +169,9 @@ def _measure(block: Block, rows: Rows, stats: Stats) -> None:
     shift = torch.maximum(top, picked.amax(1)).clamp_(min=lowest)
     top_gap, gaps = (top - shift).clamp_(min=lowest), picked - shift[:, None]
     masses = gaps.exp()
-    others = rest * top_gap.exp() + masses[:, 1:].sum(1)
-    log_total = torch.where(gaps[:, 0] == 0, others.log1p(), (others + masses[:, 0]).log())
+    at_shift = gaps == 0
+    others = rest * top_gap.exp() + masses.masked_fill(at_shift, 0).sum(1)
+    log_total = (others + (at_shift.sum(1) - 1)).log1p()
     if rows.target is not None:
         log_total.masked_fill_((rows.target < 0) | (rows.target >= block.vocab), math.nan)
     if rows.ids is not None:
@@ -210,19 +215,19 @@ def _gradient(block: Block, rows: Rows, stats: Stats, slopes: Stats) -> Tensor:
     if slopes.rest_logprob is not None:
         common -= slopes.rest_logprob[:, None]
 
-    def through_softmax(logprobs: Tensor, factor: Tensor) -> Tensor:
+    def smooth_part(logprobs: Tensor, factor: Tensor) -> Tensor:
         probs = logprobs.exp()
         if slopes.entropy is None:
             return probs.mul_(factor)
         surprise = (logprobs + stats.entropy[:, None]).mul_(probs).mul_(slopes.entropy[:, None])
         return probs.mul_(factor).sub_(surprise)
 
-    gradient = through_softmax(logprobs, common)
+    gradient = smooth_part(logprobs, common)
     if slopes.rest_logprob is not None:
         within_rest = logprobs.sub_(stats.rest_logprob.nan_to_num(neginf=0)[:, None]).exp_()
         gradient += within_rest.mul_(slopes.rest_logprob[:, None])
     # 1 - p comes from expm1, so that a confident token keeps its gradient.
-    entries = through_softmax(picked, common + sparse_slopes) - sparse_slopes * picked.expm1()
+    entries = smooth_part(picked, common + sparse_slopes) - sparse_slopes * picked.expm1()
     gradient = gradient.scatter_(1, columns, entries)[:, :-1]
     if slopes.mean_logit is not None:
         gradient += slopes.mean_logit[:, None] / block.vocab
@@ -234,8 +239,8 @@ def _gradient(block: Block, rows: Rows, stats: Stats, slopes: Stats) -> Tensor:
 def _write(out: Block, gradient: Tensor, rows: Rows) -> None:
     if rows.live is not None:
         gradient.masked_fill_(~rows.live[:, None], 0)
-    where = slice(None) if out.index is None else out.index
-    if out.index is not None:
+    where = slice(None) if out.places is None else out.places
+    if out.places is not None:
         gradient = gradient.to(out.values.dtype)
     out.values[where, : out.classes] = gradient
     out.values[where, out.classes :] = 0

@@ -6,7 +6,7 @@ from torch import Tensor
 from tokenloss.backends.protocol import Stats
 from tokenloss.engine import autograd, ops
 from tokenloss.engine.costs import Needs
-from tokenloss.engine.job import Goal, Job
+from tokenloss.engine.job import Goal, Job, mapped
 
 
 def statistics(job: Job) -> Stats:
@@ -27,12 +27,12 @@ def total(job: Job, goal: Goal) -> tuple[Tensor, Stats]:
     loss = losses.sum() / goal.divisor
     if carrier is not None:
         loss = loss + carrier if torch.compiler.is_compiling() else autograd.attach(loss, carrier)
-    return loss, Stats(*(None if column is None else column.detach() for column in stats))
+    return loss, mapped(stats, Tensor.detach)
 
 
 def needs_of(job: Job) -> Needs:
     wanted = torch.is_grad_enabled() and bool(job.differentiable)
-    return tuple(wanted and leaf is not None and leaf.requires_grad for leaf in job.student[:5])
+    return tuple(wanted and leaf is not None and leaf.requires_grad for leaf in job.student.leaves)
 
 
 def _run(job: Job, goal: Goal | None) -> tuple[Stats, Tensor | None]:

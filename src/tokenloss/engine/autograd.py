@@ -1,19 +1,21 @@
 """Ties the schedules to autograd, in eager mode."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloss.backends.protocol import Source, Stats, precise
+from tokenloss import parallel
+from tokenloss.backends.protocol import Slot, Source, Stats, precise
 from tokenloss.engine import schedules
 from tokenloss.engine.costs import Needs
 from tokenloss.engine.gradients import Gradients
-from tokenloss.engine.job import Goal, Job
+from tokenloss.engine.job import Goal, Job, mapped
 
-_NO_SECOND_ORDER = (
+NO_SECOND_ORDER = (
     "create_graph=True is supported only for logprobs() of a plain tensor. For second derivatives, "
     "pass logits.materialize() to logprobs() and build the loss from its result."
 )
@@ -24,7 +26,7 @@ def measure(job: Job, needs: Needs, goal: Goal | None) -> tuple[Stats, Tensor | 
     if not any(needs):
         with torch.no_grad():
             return schedules.forward(job, needs, None).stats, None
-    *columns, carrier = _Measure.apply(job, needs, goal, *job.student[:5])
+    *columns, carrier = _Measure.apply(job, needs, goal, *job.student.leaves)
     return Stats(*columns), carrier
 
 
@@ -33,10 +35,14 @@ def attach(loss: Tensor, carrier: Tensor) -> Tensor:
 
 
 def materialize(source: Source) -> Tensor:
-    """All the logits, in plain PyTorch."""
+    """All of this rank's logits, in plain PyTorch."""
     logits = source.inputs
     if source.weight is not None:
-        inputs, weight, bias, u, b = (x if x is None else x.to(source.dtype) for x in source[:5])
+        cast: list[Slot] = [x if x is None else x.to(source.dtype) for x in source.leaves]
+        inputs, weight, bias, u, b = cast
+        if source.shard is not None:
+            inputs = parallel.replicated(inputs, source.shard)
+            u = None if u is None else parallel.replicated(u, source.shard)
         with torch.autocast(inputs.device.type, enabled=False):
             logits = F.linear(inputs, weight, bias)
             if u is not None:
@@ -66,13 +72,13 @@ class _Measure(torch.autograd.Function):
         ctx.set_materialize_grads(False)
 
         saved: list[Tensor] = []
-        ctx.layout = _replace(Tensor, lambda x: saved.append(x) or ..., (job, outcome, slopes))
+        ctx.layout = _replace(Tensor, partial(_set_aside, saved), (job, outcome, slopes))
         ctx.save_for_backward(*saved)
         ctx.needs, ctx.spent = needs, False
         return *stats, carrier
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple:
+    def backward(ctx: Any, *upstream: Slot) -> tuple:
         saved = iter(ctx.saved_tensors)
         job, outcome, goal_slopes = _replace(type(...), lambda _: next(saved), ctx.layout)
         *columns, factor = upstream
@@ -94,7 +100,7 @@ class _Measure(torch.autograd.Function):
             gradients = schedules.rescale(job, streamed, factor)
         else:
             if goal_slopes is not None:
-                slopes = slopes._make(x if x is None else x * factor for x in goal_slopes)
+                slopes = mapped(goal_slopes, lambda slope: slope * factor)
             gradients = schedules.backward(job, ctx.needs, outcome, slopes)
             if job.options.overwrite:
                 torch.autograd.graph.increment_version(job.student.inputs)
@@ -112,12 +118,12 @@ class _Attach(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
         if torch.is_grad_enabled():
-            raise RuntimeError(_NO_SECOND_ORDER)
+            raise RuntimeError(NO_SECOND_ORDER)
         return upstream, upstream.to(ctx.dtype)
 
 
 def shaped_like(source: Source, gradients: Gradients) -> Gradients:
-    pairs = zip(gradients, source[:5], strict=True)
+    pairs = zip(gradients, source.leaves, strict=True)
     return tuple(
         x if x is None or x.shape == like.shape else x.view(like.shape) for x, like in pairs
     )
@@ -126,8 +132,9 @@ def shaped_like(source: Source, gradients: Gradients) -> Gradients:
 def _with_graph(job: Job, slopes: Stats, given: list[str]) -> Tensor:
     """The gradient of existing logits in plain PyTorch, which can be differentiated again."""
     source, rows = job.student, job.rows
-    if source.weight is not None or not given or not set(given) <= {"logprob", "logsumexp"}:
-        raise RuntimeError(_NO_SECOND_ORDER)
+    whole = source.weight is None and source.shard is None
+    if not whole or not given or not set(given) <= {"logprob", "logsumexp"}:
+        raise RuntimeError(NO_SECOND_ORDER)
     inputs = source.inputs.reshape(-1, source.inputs.shape[-1]).to(precise(source.dtype))
     live = torch.ones_like(inputs[:, 0], dtype=torch.bool) if rows.live is None else rows.live
     logits = materialize(source._replace(inputs=inputs.where(live[:, None], 0)))
@@ -140,6 +147,11 @@ def _with_graph(job: Job, slopes: Stats, given: list[str]) -> Tensor:
     upstream = [getattr(slopes, name).where(live, 0) for name in given]
     outputs = [found[name] for name in given]
     return torch.autograd.grad(outputs, source.inputs, upstream, create_graph=True)[0]
+
+
+def _set_aside(saved: list[Tensor], tensor: Tensor) -> Any:
+    saved.append(tensor)
+    return ...
 
 
 def _replace(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:

@@ -20,7 +20,7 @@ class TokenRows(NamedTuple):
     """A tensor `[..., width]` as a matrix, with each token's row when they are not in order."""
 
     matrix: Tensor
-    index: Tensor | None
+    places: Tensor | None
 
     @classmethod
     def of(cls, tensor: Tensor, chosen: Tensor | None = None) -> "TokenRows":
@@ -31,7 +31,7 @@ class TokenRows(NamedTuple):
         ]
         pairs = itertools.pairwise(axes)
         if not tensor.numel() or all(outer == size * inner for (_, outer), (size, inner) in pairs):
-            return cls(tensor.view(-1, width), chosen)
+            return cls(tensor.view(math.prod(tensor.shape[:-1]), width), chosen)
         # Every token starts at a multiple of the strides' common divisor.
         step = math.gcd(*(stride for _, stride in axes))
         index = torch.zeros((), dtype=torch.int64, device=tensor.device)
@@ -42,9 +42,9 @@ class TokenRows(NamedTuple):
         return cls(matrix, index.flatten() if chosen is None else index.flatten()[chosen])
 
     def part(self, tokens: slice) -> "TokenRows":
-        if self.index is None:
+        if self.places is None:
             return TokenRows(self.matrix[tokens], None)
-        return TokenRows(self.matrix, self.index[tokens])
+        return TokenRows(self.matrix, self.places[tokens])
 
 
 class Buffer(NamedTuple):
@@ -72,9 +72,9 @@ def columns_of(matrix: Tensor, classes: slice, vocab: int) -> Tensor:
 
 
 def take_block(block: Block, tokens: slice) -> Block:
-    values, index = TokenRows(block.values, block.index).part(tokens)
+    values, index = TokenRows(block.values, block.places).part(tokens)
     tops = None if block.tops is None else block.tops[tokens]
-    return block._replace(values=values, index=index, tops=tops)
+    return block._replace(values=values, places=index, tops=tops)
 
 
 class Reader:
@@ -138,9 +138,9 @@ class Reader:
             form,
             values,
             classes.stop - classes.start,
-            vocab=source.classes,
-            first=classes.start,
-            index=index,
+            vocab=source.vocab,
+            first=source.first + classes.start,
+            places=index,
             tops=tops,
             scale=source.scale,
             softcap=source.softcap,
@@ -150,9 +150,9 @@ class Reader:
 
     def fill(self, block: Block, chunk: Source, rows: Rows, stats: Stats, measure: bool) -> Block:
         """Run the matmul for `block`. A fused one also writes `stats`, if `measure`."""
-        if chunk.weight is None:
+        if chunk.weight is None or not block.classes:
             return block
-        classes = slice(block.first, block.first + block.classes)
+        classes = chunk.span(block)
         weight, b = chunk.weight[classes], None if chunk.b is None else chunk.b[classes]
         if self.fused:
             # Ids are summed apart from the other classes, which only a sweep can do.

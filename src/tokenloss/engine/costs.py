@@ -12,7 +12,7 @@ Needs = tuple[bool, ...]
 """Which of a source's inputs, weight, bias, u and b get a gradient."""
 
 # Upper bounds, in numbers, on the small tensors that a loss and the engine make.
-_PER_TOKEN, _PER_ID = 48, 40
+_PER_TOKEN, _PER_ID, _EXCHANGED = 48, 40, 16
 
 
 def padded(classes: int) -> int:
@@ -77,16 +77,21 @@ def schedules(job: Job, needs: Needs, scalar: bool) -> Candidates:
 
 def count_costs(job: Job, backend: Backend, needs: Needs, candidates: Candidates) -> Costs:
     student, device = job.student, job.student.inputs.device
-    classes, number = student.classes, precise(student.dtype).itemsize
+    classes, number = student.planned_classes, precise(student.dtype).itemsize
     ids = 0 if job.rows.ids is None else job.rows.ids.shape[1]
-    fixed = number * (job.tokens * (_PER_TOKEN + _PER_ID * ids) + 8 * classes)
+    fixed = number * (job.tokens * (_PER_TOKEN + _PER_ID * ids) + 8 * student.vocab)
+    stored = student.stored_classes
+    if student.shard is not None:
+        stored = student.shard.widest
+        fixed += 8 * job.tokens * (student.shard.ranks + 1) * (_EXCHANGED + 4 * ids)
     measure_row = classes // 8 + 8 if ids and job.heads else 0
     block_entry = measure_entry = 0.0
     for head in job.heads:
         fused = backend.fuses(head)
         rank = 0 if head.b is None else head.b.shape[1]
-        if not is_usable(head.weight, head.dtype, fused):
-            fixed += head.weight.numel() * head.dtype.itemsize
+        # Ranks must plan alike, even if only one of them has to copy its weight.
+        if head.shard is not None or not is_usable(head.weight, head.dtype, fused):
+            fixed += classes * head.inputs.shape[-1] * head.dtype.itemsize
         fixed += classes * rank * (head.dtype.itemsize + number)
         copies = head.inputs.element_size() + 2 * head.dtype.itemsize
         measure_row += (head.inputs.shape[-1] + rank) * copies
@@ -108,7 +113,7 @@ def count_costs(job: Job, backend: Backend, needs: Needs, candidates: Candidates
             in_place = gradient_entry == block_dtype(form, student).itemsize
         if needs[1]:
             sum_entry = student.weight.element_size()
-            wide_sum = 4 * student.weight.numel() * (sum_entry < 4)
+            wide_sum = 4 * stored * student.inputs.shape[-1] * (sum_entry < 4)
         if waits_for_scale(job):
             unscaled = wide_sum + 4 * job.tokens * width
         if device.type != "cuda":  # where `scale_rows` works in pieces

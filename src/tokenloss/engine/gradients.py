@@ -5,13 +5,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from tokenloss import parallel
 from tokenloss.backends.matmul import multiply
-from tokenloss.backends.protocol import Backend, Block, Source, Stats, precise
+from tokenloss.backends.protocol import Backend, Block, Shard, Slot, Source, Stats, precise
 from tokenloss.engine.blocks import TokenRows, columns_of
 from tokenloss.engine.costs import Needs, padded
+from tokenloss.engine.job import mapped
 from tokenloss.engine.plan import Plan
 
-Gradients = tuple[Tensor | None, ...]
+Gradients = tuple[Slot, ...]
 """Of a source's inputs, weight, bias, u and b. Those of inputs and u have one row per token."""
 
 Piece = tuple[Block, Tensor | None]
@@ -23,17 +25,19 @@ class DenseGradient:
 
     def __init__(self, source: Source, overwrite: bool) -> None:
         logits = source.inputs
-        self.classes = source.classes
+        self.source = source
         self.gradient = logits.detach() if overwrite else logits.new_empty(logits.shape)
         self.rows = TokenRows.of(self.gradient)
+        if not source.classes:  # a shard of nothing but padding
+            self.gradient.zero_()
 
     def prepare(self, slopes: Stats, temperature: Tensor | None) -> Stats:
         return slopes
 
     def destination(self, block: Block, tokens: slice, reuse: bool) -> Block:
         matrix, index = self.rows.part(tokens)
-        values = columns_of(matrix, slice(block.first, block.first + block.classes), self.classes)
-        return block._replace(values=values, index=index)
+        values = columns_of(matrix, self.source.span(block), self.source.classes)
+        return block._replace(values=values, places=index)
 
     def add(self, tokens: slice, chunk: Source, pieces: Iterable[Piece]) -> None:
         for _ in pieces:  # each is written in place as it is made
@@ -61,7 +65,8 @@ class HeadGradient:
     ) -> None:
         """With `unscaled`, the gradients are made before an fp16 loss scale, and stay in fp32."""
         self.source, self.chosen, self.backend, self.plan = source, chosen, backend, plan
-        self.unscaled, self.boost = unscaled, None
+        self.unscaled = unscaled
+        self.boost: Tensor | None = None
         self.dtype = backend.gradient_dtype(source)
         self.scratch: Tensor | None = None
         tokens = source.inputs.numel() // source.inputs.shape[-1]
@@ -80,23 +85,23 @@ class HeadGradient:
             return total
 
         makers = by_token, by_class, by_class, by_token, by_class
-        self.sums = [
+        self.sums: list[Slot] = [
             make(like) if needed else None
-            for make, like, needed in zip(makers, source[:5], needs, strict=True)
+            for make, like, needed in zip(makers, source.leaves, needs, strict=True)
         ]
 
     def prepare(self, slopes: Stats, temperature: Tensor | None) -> Stats:
         """Lift unscaled slopes by a power of two, so that small entries of G survive in fp16."""
         if not self.unscaled or self.dtype != torch.float16:
             return slopes
-        size = sum(x.abs().reshape(len(x), -1).sum(1) for x in slopes if x is not None)
+        size = torch.column_stack([x for x in slopes if x is not None]).abs().sum(1)
         size = size * abs(self.source.scale) / (1 if temperature is None else temperature)
         boost = (10 - size.nan_to_num(0, 0).amax().log2().ceil()).clamp(max=60).exp2()
         if self.boost is not None:
             boost = torch.minimum(boost, self.boost)
             self._rescale_class_sums(boost / self.boost)
         self.boost = boost
-        return slopes._make(None if slope is None else slope * boost for slope in slopes)
+        return mapped(slopes, boost.mul)
 
     def destination(self, block: Block, tokens: slice, reuse: bool) -> Block:
         """Where the gradient of `block` goes: over it if it may be reused and the sizes agree."""
@@ -126,12 +131,14 @@ class HeadGradient:
 
         tile, factor = self.plan.tile, None
         for block, factor in pieces:
-            classes = slice(block.first, block.first + block.classes)
+            if not block.classes:
+                continue
+            classes = chunk.span(block)
             gradient = block.values[:, : block.classes]
-            if factor is not None and not block.first:
+            if factor is not None and not classes.start:
                 by_class = [(total, self._scaled(right, factor)) for total, right in by_class]
             for _, right, partial in by_token:
-                multiply(gradient, right[classes], partial, add=block.first > 0, tile=tile)
+                multiply(gradient, right[classes], partial, add=classes.start > 0, tile=tile)
             for total, right in by_class:
                 multiply(gradient.T, right, total[classes], add=tokens.start > 0, tile=tile)
 
@@ -139,15 +146,19 @@ class HeadGradient:
         if self.boost is not None:
             factor = self.boost.reciprocal()
         for total, _, partial in by_token:
+            row_factor = factor
+            if chunk.shard is not None:
+                self._sum_over_ranks(partial, factor, chunk.shard)
+                row_factor = None
             rows = (
                 total[tokens]
                 if self.chosen is None
                 else torch.empty_like(partial, dtype=total.dtype)
             )
-            if factor is None:
+            if row_factor is None:
                 rows.copy_(partial)
             else:
-                self.backend.scale_rows(partial, factor, rows)
+                self.backend.scale_rows(partial, row_factor, rows)
             if self.chosen is not None:
                 total.index_copy_(0, self.chosen[tokens], rows)
 
@@ -157,12 +168,20 @@ class HeadGradient:
             self._rescale_class_sums(self.boost.reciprocal())
         if self.unscaled:
             return tuple(self.sums)
-        pairs = zip(self.sums, self.source[:5], strict=True)
+        pairs = zip(self.sums, self.source.leaves, strict=True)
         return tuple(None if total is None else total.to(like.dtype) for total, like in pairs)
 
     @property
     def _precise(self) -> torch.dtype:
         return precise(self.source.dtype)
+
+    def _sum_over_ranks(self, partial: Tensor, factor: Tensor | None, shard: Shard) -> None:
+        """Before any rounding, since the ranks' parts largely cancel."""
+        if not self.source.classes:
+            partial.zero_()
+        elif factor is not None:
+            self.backend.scale_rows(partial, factor, partial)
+        parallel.sum_(partial, shard)
 
     def _scaled(self, values: Tensor, factor: Tensor) -> Tensor:
         scaled = values.new_empty(values.shape)
@@ -172,6 +191,6 @@ class HeadGradient:
     def _rescale_class_sums(self, factor: Tensor) -> None:
         _, d_weight, d_bias, _, d_b = self.sums
         for total in (d_weight, d_bias, d_b):
-            if total is not None:
+            if total is not None and len(total):
                 matrix = total.view(len(total), -1)
                 self.backend.scale_rows(matrix, factor, matrix)

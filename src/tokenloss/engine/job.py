@@ -1,11 +1,13 @@
 """What the engine is asked to do."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import Divergence, Rows, Source, Stats, precise
+from tokenloss.backends.protocol import Divergence, Rows, Slot, Source, Stats, precise
 
 
 class Options(NamedTuple):
@@ -31,7 +33,7 @@ class Job(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return self.student.inputs.numel() // self.student.inputs.shape[-1]
+        return math.prod(self.student.inputs.shape[:-1])
 
     @property
     def columns(self) -> list[str]:
@@ -39,6 +41,8 @@ class Job(NamedTuple):
         names = [*self.differentiable, *self.reported, "shift", "log_total"]
         if self.rows.target is not None:
             names.append("logprob")
+        if self.student.shard is not None and "argmax" in names:
+            names.append("top")
         if self.rows.ids is not None:
             names += ["id_logprobs", "rest_logprob"]
         if self.divergence is not None:
@@ -48,15 +52,19 @@ class Job(NamedTuple):
         return [name for name in Stats._fields if name in names]
 
     @property
+    def sides(self) -> list[Source]:
+        return [self.student] if self.teacher is None else [self.student, self.teacher]
+
+    @property
     def heads(self) -> list[Source]:
-        sides = (self.student, self.teacher)
-        return [side for side in sides if side is not None and side.weight is not None]
+        return [side for side in self.sides if side.weight is not None]
 
 
 class Objective(Protocol):
-    """A pure, elementwise formula for each token's loss."""
+    """`losses(stats, *per_token)` is a pure, elementwise formula for each token's loss."""
 
-    def losses(self, stats: Stats, *per_token: Tensor) -> Tensor: ...
+    @property
+    def losses(self) -> Callable[..., Tensor]: ...
 
 
 class WeightedSum(NamedTuple):
@@ -75,7 +83,7 @@ class Goal(NamedTuple):
     """The scalar `sum(objective.losses(stats, *per_token)) / divisor` over the live tokens."""
 
     objective: Objective
-    per_token: tuple[Tensor | None, ...]
+    per_token: tuple[Slot, ...]
     divisor: Tensor | float
 
     @property
@@ -84,7 +92,7 @@ class Goal(NamedTuple):
 
     def slopes(self, stats: Stats, fields: tuple[str, ...], tokens: Tensor | slice) -> Stats:
         """The goal's derivatives by `fields` of `stats`, which describes only `tokens`."""
-        per_token = [x if x is None else x.detach()[tokens] for x in self.per_token]
+        per_token: list[Slot] = [x if x is None else x.detach()[tokens] for x in self.per_token]
         if isinstance(self.objective, WeightedSum):
             found = dict(zip(self.objective.fields, per_token, strict=True))
         else:
@@ -124,8 +132,11 @@ def _differentiate(
 PerToken = TypeVar("PerToken", Rows, Stats)
 
 
+def mapped(table: PerToken, change: Callable[[Tensor], Tensor]) -> PerToken:
+    """The same table with each of its columns changed."""
+    return type(table)(*[None if column is None else change(column) for column in table])
+
+
 def take(table: PerToken, tokens: Tensor | slice | None) -> PerToken:
     """The same table for some of its tokens. A slice gives views, and None the table itself."""
-    if tokens is None:
-        return table
-    return table._make(None if column is None else column[tokens] for column in table)
+    return table if tokens is None else mapped(table, lambda column: column[tokens])

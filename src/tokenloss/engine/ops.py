@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import TILE, Stats, precise
+from tokenloss.backends.protocol import TILE, Slot, Stats, precise
 from tokenloss.engine import plan as planner
 from tokenloss.engine import schedules
-from tokenloss.engine.autograd import shaped_like
+from tokenloss.engine.autograd import NO_SECOND_ORDER, shaped_like
 from tokenloss.engine.blocks import Buffer
 from tokenloss.engine.costs import (
     Needs,
@@ -55,12 +55,13 @@ class _Call(NamedTuple):
         return [(block_dtype(form, head), form == "offsets") for form, head in pairs]
 
     def kept_rows(self) -> int:
-        """All the tokens if their logits fit, else 0. Sheer arithmetic, so that it sets no guard."""
+        """All the tokens if their logits fit, else 0. Sheer arithmetic, which sets no guard."""
         job, sides = self.job, self.kept_sides()
         if not sides:
             return 0
-        row = padded(job.student.classes) * sum(dtype.itemsize for dtype, _ in sides)
-        row += padded(job.student.classes) * sum(offsets for _, offsets in sides) // (TILE // 4)
+        columns = padded(job.student.planned_classes)
+        row = columns * sum(dtype.itemsize for dtype, _ in sides)
+        row += columns * sum(offsets for _, offsets in sides) // (TILE // 4)
         habits = planner.CPU if job.student.inputs.is_cpu else planner.GPU
         most = habits.kept_bytes // row
         return job.tokens * torch.sym_min(most // torch.sym_max(job.tokens, 1), 1)
@@ -70,7 +71,7 @@ class _Call(NamedTuple):
         student = self.job.student
         if self.early:
             dtype = torch.float32 if waits_for_scale(self.job) else None
-            wanted = (x for x, needed in zip(student[:5], self.needs, strict=True) if needed)
+            wanted = (x for x, needed in zip(student.leaves, self.needs, strict=True) if needed)
             return [leaf.new_empty(leaf.shape, dtype=dtype) for leaf in wanted]
         # Blocks that are not kept have two rows, since sizes of 0 and 1 would set a guard.
         rows = torch.sym_max(self.kept_rows(), torch.sym_min(self.job.tokens, 2))
@@ -90,7 +91,7 @@ def can_pack(objective: object) -> bool:
 def measure(job: Job, needs: Needs, goal: Goal | None) -> tuple[Stats, Tensor | None]:
     """The job's statistics and, given a goal, the carrier of its gradients."""
     job = job._replace(options=job.options._replace(skip_masked=False, overwrite=False))
-    leaves = [leaf for leaf, needed in zip(job.student[:5], needs, strict=True) if needed]
+    leaves = [leaf for leaf, needed in zip(job.student.leaves, needs, strict=True) if needed]
     outputs = _forward(leaves, *pack(_Call(job, needs, goal)))
     names = job.columns
     stats = Stats(**{name: outputs[index] for index, name in enumerate(names)})
@@ -145,8 +146,8 @@ def _backward(
     kept: list[Buffer | None] = []
     if call.kept_rows():
         held = iter(outputs[len(job.columns) + 1 :])
-        kept = [None] * (job.student.weight is None)
-        kept += [Buffer(next(held), next(held) if x else None) for _, x in call.kept_sides()]
+        buffers = (Buffer(next(held), next(held) if x else None) for _, x in call.kept_sides())
+        kept = [None if side.weight is None else next(buffers) for side in job.sides]
     outcome = schedules.Outcome(stats, planner.make_plan(costs), None, tuple(kept))
     gradients = shaped_like(job.student, schedules.backward(job, needs, outcome, slopes))
     return [gradient for gradient in gradients if gradient is not None]
@@ -156,13 +157,13 @@ def _backward(
 def _(outputs: list[Tensor], upstream: list[Tensor], *packed: Any) -> list[Tensor]:
     job, needs, _ = unpack(*packed)
     return [
-        x.new_empty(x.shape) for x, needed in zip(job.student[:5], needs, strict=True) if needed
+        x.new_empty(x.shape) for x, needed in zip(job.student.leaves, needs, strict=True) if needed
     ]
 
 
 def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
-    leaves, layout, tensors, ints, floats = inputs
-    call = job, _, goal = unpack(layout, tensors, ints, floats)
+    _, layout, tensors, ints, floats = inputs
+    job, _, goal = unpack(layout, tensors, ints, floats)
     names = job.columns
     carries = [name in job.differentiable and goal is None for name in names] + [goal is not None]
     carries += [False] * (len(output) - len(carries))
@@ -172,9 +173,11 @@ def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
     ctx.save_for_backward(*tensors, *output)
 
 
-def _differentiate(ctx: Any, upstream: list[Tensor | None]) -> tuple:
+def _differentiate(ctx: Any, upstream: list[Slot]) -> tuple:
+    if torch.is_grad_enabled():
+        raise RuntimeError(NO_SECOND_ORDER)
     layout, ints, floats = ctx.packed
-    saved = list(ctx.saved_tensors)
+    saved = [tensor.detach() for tensor in ctx.saved_tensors]
     tensors, outputs = saved[: ctx.count], saved[ctx.count :]
     call = job, needs, goal = unpack(layout, tensors, ints, floats)
     names = job.columns
@@ -188,7 +191,7 @@ def _differentiate(ctx: Any, upstream: list[Tensor | None]) -> tuple:
         if goal is None:
             factor = slopes[0] if job.rows.live is None else slopes[0].where(job.rows.live, 0)
             factor = factor.view(*job.student.inputs.shape[:-1], 1)
-        leaves = [x for x, needed in zip(job.student[:5], needs, strict=True) if needed]
+        leaves = [x for x, needed in zip(job.student.leaves, needs, strict=True) if needed]
         pairs = zip(outputs[len(names) + 1 :], leaves, strict=True)
         gradients = [(x.to(precise(x.dtype)) * factor).to(leaf.dtype) for x, leaf in pairs]
     else:

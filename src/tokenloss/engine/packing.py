@@ -17,7 +17,8 @@ class Packed(NamedTuple):
 
 def pack(tree: tuple) -> Packed:
     """Written so that Dynamo can trace it. Numbers stay out of the layout: they may be symbolic."""
-    tensors, ints, floats = [], [], []
+    tensors, floats = [], []
+    ints: list[Any] = []
 
     def visit(node: Any) -> str:
         if node is None or isinstance(node, bool):

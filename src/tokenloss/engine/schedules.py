@@ -8,13 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokenloss import parallel
 from tokenloss.backends import choose_backend
 from tokenloss.backends.protocol import Backend, Block, Form, Rows, Source, Stats, precise
 from tokenloss.engine import plan as planner
 from tokenloss.engine.blocks import Buffer, Reader, cut, take_block
 from tokenloss.engine.costs import Needs, block_form, count_costs, schedules, waits_for_scale
 from tokenloss.engine.gradients import DenseGradient, Gradients, HeadGradient, Piece
-from tokenloss.engine.job import Goal, Job, take, unit_goal
+from tokenloss.engine.job import Goal, Job, PerToken, mapped, take, unit_goal
 from tokenloss.engine.plan import Candidates, Costs, Plan
 
 logger = logging.getLogger("tokenloss")
@@ -32,7 +33,7 @@ class Outcome(NamedTuple):
 
 
 def backend_for(job: Job) -> Backend:
-    dtypes = (job.student.dtype,) if job.teacher is None else (job.student.dtype, job.teacher.dtype)
+    dtypes = tuple(side.dtype for side in job.sides)
     return choose_backend(job.options.backend, job.student.inputs.device, dtypes)
 
 
@@ -76,8 +77,8 @@ def backward(
     """The gradients for any slopes, from the kept blocks or from logits computed again."""
     with on_device(job.student.inputs):
         run = _Run(job, backend_for(job), outcome.plan, outcome.chosen)
-        slopes = slopes._make(None if slope is None else slope.contiguous() for slope in slopes)
-        stats, slopes = take(outcome.stats, outcome.chosen), take(slopes, outcome.chosen)
+        stats = take(outcome.stats, outcome.chosen)
+        slopes = take(mapped(slopes, Tensor.contiguous), outcome.chosen)
         return run.backward(needs, stats, slopes, outcome.kept, unscaled)
 
 
@@ -85,11 +86,11 @@ def rescale(job: Job, streamed: Gradients, factor: Tensor) -> Gradients:
     """Streamed gradients times their upstream gradient, in place where the dtype allows."""
     backend, scaled = backend_for(job), []
     with on_device(factor):
-        for gradient, like in zip(streamed, job.student[:5], strict=True):
+        for gradient, like in zip(streamed, job.student.leaves, strict=True):
             out = gradient
-            if gradient is not None:
-                if gradient.dtype != like.dtype:
-                    out = torch.empty_like(gradient, dtype=like.dtype)
+            if gradient is not None and gradient.dtype != like.dtype:
+                out = torch.empty_like(gradient, dtype=like.dtype)
+            if gradient is not None and gradient.numel():
                 width = gradient.shape[-1]
                 backend.scale_rows(gradient.view(-1, width), factor, out.view(-1, width))
             scaled.append(out)
@@ -126,11 +127,10 @@ class _Run:
         self.tokens = job.tokens if chosen is None else len(chosen)
         self.rows = job.rows if chosen is None else take(job.rows._replace(live=None), chosen)
         self.classes = job.student.classes
-        sides = [side for side in (job.student, job.teacher) if side is not None]
-        self.readers = [Reader(side, chosen, backend, plan.tile) for side in sides]
+        self.readers = [Reader(side, chosen, backend, plan.tile) for side in job.sides]
 
     def forward(self, needs: Needs, goal: Goal | None) -> Outcome:
-        job, plan = self.job, self.plan
+        job, plan, shard = self.job, self.plan, self.job.student.shard
         stats = empty_stats(job, self.tokens)
         keep, stream = plan.schedule == "keep", plan.schedule == "stream"
         forms = self._forms(for_gradient=keep or stream)
@@ -146,18 +146,21 @@ class _Run:
             blocks = self._views(forms, buffers, tokens, classes, whole=keep)
             blocks = self._fill(blocks, chunks, rows, part, measure=True)
             # Slopes that are known beforehand let one sweep both measure and differentiate.
-            at_once = sink is not None and goal is not None and goal.is_linear
+            at_once = sink is not None and goal is not None and goal.is_linear and not shard
             if not at_once:
-                self._sweep(blocks, rows, part, measure=True)
+                self._measure(blocks, rows, part)
             if sink is not None and goal is not None:
                 among_all = tokens if self.chosen is None else self.chosen[tokens]
                 slopes = goal.slopes(part, job.differentiable, among_all)
                 slopes = sink.prepare(slopes, rows.temperature)
                 out = sink.destination(blocks[0], tokens, reuse=True)
-                sink.add(tokens, chunks[0], [self._sweep(blocks, rows, part, at_once, slopes, out)])
-            chunks = blocks = out = None  # freed before their successors are made
+                factor = self._sweep(blocks, rows, part, at_once, slopes, out)
+                sink.add(tokens, chunks[0], [(out, factor)])
+                del out
+            del chunks, blocks  # freed before their successors are made
 
-        kept, buffers = tuple(buffers) if keep else (), None
+        kept = tuple(buffers) if keep else ()
+        buffers.clear()
         streamed = () if sink is None else sink.finish()
         return Outcome(self._spread(stats), plan, self.chosen, kept, streamed)
 
@@ -165,7 +168,7 @@ class _Run:
         self, needs: Needs, stats: Stats, slopes: Stats, kept: tuple, unscaled: bool
     ) -> Gradients:
         plan, forms = self.plan, self._forms(for_gradient=True)
-        buffers = kept or self._buffers(forms, plan.backward_rows, plan.slab)
+        buffers = list(kept) or self._buffers(forms, plan.backward_rows, plan.slab)
         sink = self._sink(needs, unscaled, overwrite=self.job.options.overwrite)
 
         def pieces(tokens: slice, rows: Rows, chunks: list[Source]) -> Iterator[Piece]:
@@ -176,7 +179,7 @@ class _Run:
                 if not kept:
                     blocks = self._fill(blocks, chunks, rows, part, measure=False)
                 out = sink.destination(blocks[0], tokens, reuse=not kept)
-                yield self._sweep(blocks, rows, part, False, part_slopes, out)
+                yield out, self._sweep(blocks, rows, part, False, part_slopes, out)
                 if kept and out.form == "exponentials":  # leave what was saved as it was
                     self._sweep(blocks, rows, part, False, Stats(), out)
 
@@ -184,11 +187,11 @@ class _Run:
             rows = self._take(self.rows, tokens)
             chunks = [reader.chunk(tokens, rows.live) for reader in self.readers]
             sink.add(tokens, chunks[0], pieces(tokens, rows, chunks))
-            chunks = None
-        buffers = None
+            del chunks
+        buffers.clear()
         return sink.finish()
 
-    def _take(self, table: Rows | Stats, tokens: slice) -> Rows | Stats:
+    def _take(self, table: PerToken, tokens: slice) -> PerToken:
         return table if tokens.stop - tokens.start == self.tokens else take(table, tokens)
 
     def _forms(self, for_gradient: bool) -> list[Form]:
@@ -223,6 +226,21 @@ class _Run:
             reader.fill(block, chunk, rows, known, measure) for reader, block, chunk, known in sides
         ]
 
+    def _measure(self, blocks: list[Block], rows: Rows, stats: Stats) -> None:
+        shard = self.job.student.shard
+        if shard is None:
+            self._sweep(blocks, rows, stats, measure=True)
+            return
+        if not self.classes:
+            parallel.fill_massless(stats)
+        for block, known in zip(blocks, (stats, stats.of_teacher()), strict=False):
+            if known.shift is not None:  # soft targets have none
+                self._sweep([block], rows, known, measure=True)
+                parallel.merge(known, rows, shard, keep_shift=block.form == "exponentials")
+        if len(blocks) == 2:
+            self._sweep([block._replace(measured=True) for block in blocks], rows, stats, True)
+            parallel.merge_divergence(stats, shard)
+
     def _sweep(
         self,
         blocks: list[Block],
@@ -231,33 +249,32 @@ class _Run:
         measure: bool,
         slopes: Stats | None = None,
         out: Block | None = None,
-    ) -> Piece:
-        """Hand the blocks to the backend, in strips if it makes temporaries."""
-        block = blocks[0]
-        count = len(block.values if block.index is None else block.index)
+    ) -> Tensor | None:
+        """Hand the blocks to the backend, in strips if it makes temporaries. See its `sweep`."""
+        block, divergence = blocks[0], self.job.divergence
+        if not block.classes:
+            return None
+        count = len(block.values if block.places is None else block.places)
         strip = self.plan.strip_entries and max(self.plan.strip_entries // block.classes, 1)
         if strip and count > (strip := self.job.options.strip_rows or strip):
             for part in cut(count, strip):
                 parts = [take_block(side, part) for side in blocks]
-                gradient = () if out is None else (take(slopes, part), take_block(out, part))
+                gradient = (take(slopes, part), take_block(out, part)) if slopes and out else ()
                 self._sweep(parts, take(rows, part), take(stats, part), measure, *gradient)
-            return out, None
-        if self.job.divergence is not None:
-            self.backend.compare(*blocks, self.job.divergence, rows, stats, measure, slopes, out)
-            return out, None
-        measure = measure and not block.measured
-        if measure or slopes is not None:
-            return out, self.backend.sweep(block, rows, stats, measure, slopes, out)
-        return out, None
+        elif divergence is not None and len(blocks) == 2:
+            self.backend.compare(block, blocks[1], divergence, rows, stats, measure, slopes, out)
+        elif (measure := measure and not block.measured) or slopes is not None:
+            return self.backend.sweep(block, rows, stats, measure, slopes, out)
+        return None
 
     def _spread(self, stats: Stats) -> Stats:
         """The chosen tokens' statistics at their places among all."""
-        if self.chosen is None:
+        if (chosen := self.chosen) is None:
             return stats
 
         def spread(column: Tensor) -> Tensor:
             blank = 0 if column.is_floating_point() else -1
             everyone = column.new_full((self.job.tokens, *column.shape[1:]), blank)
-            return everyone.index_copy_(0, self.chosen, column)
+            return everyone.index_copy_(0, chosen, column)
 
-        return stats._make(None if column is None else spread(column) for column in stats)
+        return mapped(stats, spread)

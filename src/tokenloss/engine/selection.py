@@ -1,11 +1,13 @@
 """Reductions that pick classes out of each row. They have no gradient."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tokenloss import parallel
 from tokenloss.backends.protocol import Block, Rows, Stats, precise
 from tokenloss.backends.torch import TorchBackend, finished_logits
 from tokenloss.engine import plan as planner
@@ -33,27 +35,47 @@ def largest(job: Job, count: int) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def _draw(job: Job, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
-    backend = backend_for(job)
-    drawn = job.student.inputs.new_empty(job.tokens, dtype=torch.int64)
+    backend, student = backend_for(job), job.student
+    drawn = student.inputs.new_zeros(job.tokens, dtype=torch.int64)
     stats = empty_stats(job._replace(reported=("logprob",)), job.tokens)
+    if student.shard is not None:
+        # Ranks that are seeded alike must still draw independently, and stay in step afterwards.
+        seed = int(torch.randint(2**62, (), generator=generator, device=drawn.device))
+        generator = torch.Generator(drawn.device).manual_seed(seed + student.first)
+        parallel.fill_massless(stats)
     with on_device(drawn):
         for tokens, block, rows in _blocks(job, in_strips=backend.temporaries(False) > 0):
-            drawn[tokens] = backend.draw(block, rows, generator)
+            drawn[tokens] = backend.draw(block, rows, generator) + block.first
             backend.sweep(block, rows._replace(target=drawn[tokens]), take(stats, tokens), True)
-    return drawn, stats.logprob
+    if student.shard is None:
+        return drawn, stats.logprob
+    noise = -torch.empty_like(stats.shift).exponential_(generator=generator).clamp(min=2**-64).log()
+    return parallel.merge_draws(drawn, stats, noise, student.shard)
 
 
 @torch.no_grad()
 def _largest(job: Job, count: int) -> tuple[Tensor, Tensor]:
     backend_for(job)  # a named backend that cannot run raises, though PyTorch does the work
     ids, logprobs = _empty_choices(job, count)
+    shard, here = job.student.shard, min(count, job.student.classes)
+    ids[:, here:], logprobs[:, here:] = -1, -math.inf
+    stats = empty_stats(job, job.tokens)
     for tokens, block, rows in _blocks(job, in_strips=True):
-        logprobs[tokens], ids[tokens] = finished_logits(block, rows).log_softmax(1).topk(count)
-    return ids, logprobs
+        TorchBackend().sweep(block, rows, take(stats, tokens), measure=True)
+        logprobs[tokens, :here], columns = finished_logits(block, rows).topk(here)
+        ids[tokens, :here] = columns + block.first
+    if shard is not None:
+        if not here:
+            parallel.fill_massless(stats)
+        parallel.merge(stats, Rows(), shard, keep_shift=False)
+        ids, logprobs = parallel.merge_largest(ids, logprobs, shard)
+    return ids, logprobs.sub_(stats.shift[:, None]).sub_(stats.log_total[:, None])
 
 
 def _blocks(job: Job, in_strips: bool) -> Iterator[tuple[slice, Block, Rows]]:
     """Whole rows of logits from library matmuls, in fp32 at least."""
+    if not job.student.classes:
+        return
     library, classes = TorchBackend(), slice(0, job.student.classes)
     plan = planner.make_plan(count_costs(job, library, (False,) * 5, (("forward", 0),)))
     reader = Reader(job.student, None, library, plan.tile)
@@ -74,7 +96,9 @@ def _empty_choices(job: Job, *count: int) -> tuple[Tensor, Tensor]:
     return empty(shape, dtype=torch.int64), empty(shape, dtype=precise(job.student.dtype))
 
 
-@torch.library.custom_op("tokenloss::draw", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+@torch.library.custom_op(
+    "tokenloss::draw", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
+)
 def _draw_op(
     salt: Tensor, layout: str, tensors: list[Tensor], ints: list[int], floats: list[float]
 ) -> tuple[Tensor, Tensor]:

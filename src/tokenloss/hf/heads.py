@@ -1,5 +1,6 @@
 """Runs a fused loss inside an output head's hooks, through PEFT's wrappers."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import tokenloss
+from tokenloss.hf.shadow import Shadow
 
 
 class HeadCall:
@@ -146,22 +148,18 @@ def _inside(layers: list[nn.Module], function: Callable[[Tensor], Tensor], hidde
     """`function(hidden)` as the forward of each layer, so that FSDP or offloading has run."""
     if not layers:
         return function(hidden)
-    layer, name = layers[0], _forward_name(layers[0])
-    previous = layer.__dict__.get(name)
+    layer = layers[0]
 
     def forward(hidden: Tensor, **extra: Any) -> Tensor:
         if extra:  # PEFT's mixed batches
             return type(layer).forward(layer, hidden, **extra)
         return _inside(layers[1:], function, hidden)
 
-    layer.__dict__[name] = forward
+    shadow = Shadow(layer, _forward_name(layer), forward)
     try:
-        return layer(hidden)
+        return layer.__call__(hidden)  # Given `layer(hidden)`, older compilers skip the shadow.
     finally:
-        if previous is None:
-            del layer.__dict__[name]
-        else:
-            layer.__dict__[name] = previous
+        shadow.lift()
 
 
 def _forward_name(layer: nn.Module) -> str:
@@ -170,8 +168,9 @@ def _forward_name(layer: nn.Module) -> str:
 
 
 def _is_patched(layer: nn.Module) -> bool:
-    patch = layer.__dict__.get("forward")
-    return patch is not None and getattr(patch, "__func__", None) is not type(layer).forward
+    if "forward" not in layer.__dict__:
+        return False
+    return not (inspect.ismethod(layer.forward) and layer.forward.__func__ == type(layer).forward)
 
 
 def _version(tensor: Tensor) -> int:

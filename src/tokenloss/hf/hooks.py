@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 import tokenloss
 from tokenloss.hf.heads import HeadCall, obstacle
 from tokenloss.hf.lazy import defer, settle
+from tokenloss.hf.shadow import Shadow
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -96,21 +97,15 @@ class _StandIn:
     """Answers to the head's name. The head stays registered, so the parameters do not move."""
 
     def __init__(self, head: nn.Module, parent: nn.Module, name: str, settings: Settings) -> None:
-        self._head, self._parent, self._name, self._settings = head, parent, name, settings
+        self._head, self._settings, self._used = head, settings, False
         self._calls: list[HeadCall] = []
-        self._used = False
-        self._marks_head = "forward" not in head.__dict__
-
-    def _step_in(self) -> None:
-        self._parent.__dict__[self._name] = self
-        # torch.compile would overlook that, and reuse a stock model's graph. It does notice this.
-        if self._marks_head:
-            self._head.__dict__["forward"] = self._head.forward
+        # torch.compile overlooks the first shadow, and would reuse a graph of the stock model. The
+        # second changes nothing, but is noticed.
+        self._shadows = Shadow(parent, name, self), Shadow(head, "forward", head.forward)
 
     def _step_out(self) -> None:
-        self._parent.__dict__.pop(self._name, None)
-        if self._marks_head:
-            self._head.__dict__.pop("forward", None)
+        for shadow in self._shadows:
+            shadow.lift()
         for call in self._calls:
             call.expired = True
 
@@ -149,7 +144,6 @@ def _before(model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
     parent_path, _, name = settings.head_path.rpartition(".")
     parent = model.get_submodule(parent_path)
     model._tokenloss_stand_in = _StandIn(head, parent, name, settings)
-    model._tokenloss_stand_in._step_in()
 
 
 def _after(model: Any, args: tuple, output: Any) -> Any:

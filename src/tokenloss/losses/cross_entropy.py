@@ -74,16 +74,17 @@ def cross_entropy(
     def scaled(factor: float) -> Tensor:
         return tokens.constant(factor) if scales is None else factor * scales
 
-    slopes, mass, class_weight = {"logprob": scaled(smoothing - 1)}, None, None
+    slopes, mass = {"logprob": scaled(smoothing - 1)}, None
     if weight is not None:
         class_weight = _class_weight(weight, tokens)
         mass = tokens.blank(class_weight[tokens.target.clamp(0, len(class_weight) - 1)])
         slopes["logprob"] = slopes["logprob"] * mass
-    if smoothing and class_weight is None:
-        slopes.update(logsumexp=scaled(smoothing), mean_logit=scaled(-smoothing))
+        if smoothing:
+            slopes["logsumexp"] = scaled(smoothing) * class_weight.mean()
+            slopes["weighted_logit"] = scaled(-smoothing)
+            tokens.source = tokens.source._replace(class_weight=class_weight[tokens.source.first :])
     elif smoothing:
-        slopes["logsumexp"] = scaled(smoothing) * class_weight.mean()
-        slopes["weighted_logit"] = scaled(-smoothing)
+        slopes.update(logsumexp=scaled(smoothing), mean_logit=scaled(-smoothing))
 
     fields, per_token = tuple(slopes), tuple(slopes.values())
     objective: Objective = WeightedSum(fields)
@@ -91,8 +92,6 @@ def cross_entropy(
         objective, per_token = _WithZLoss(WeightedSum(fields)), (scaled(z_loss), *per_token)
         fields = fields if smoothing else (*fields, "logsumexp")
     job = tokens.job(fields, names if return_stats else ())
-    if "weighted_logit" in fields:
-        job = job._replace(student=job.student._replace(class_weight=class_weight))
     loss, stats = tokens.reduce(job, objective, per_token, reduction, normalizer, mass)
     return (loss, publish(stats, names, tokens, detach=True)) if return_stats else loss
 
@@ -101,12 +100,13 @@ def _class_weight(weight: Tensor, tokens: Tokens) -> Tensor:
     check_floating("weight", weight)
     check_constant("weight", weight)
     source = tokens.source
-    if weight.dim() != 1 or len(weight) not in (source.classes, source.stored_classes):
+    stored = source.stored_classes if source.shard is None else source.shard.stored
+    if weight.dim() != 1 or len(weight) not in (source.vocab, stored):
         raise ValueError(
             f"weight has shape {tuple(weight.shape)}, but must have one entry for each of the "
-            f"{source.classes} classes. To weight tokens, use token_weight."
+            f"{source.vocab} classes. To weight tokens, use token_weight."
         )
-    return weight.detach()[: source.classes].to(tokens.device, tokens.dtype).contiguous()
+    return weight.detach()[: source.vocab].to(tokens.device, tokens.dtype).contiguous()
 
 
 _LINEAR_OPTIONS = (
@@ -114,6 +114,8 @@ _LINEAR_OPTIONS = (
     "softcap",
     "vocab_size",
     "low_rank",
+    "group",
+    "shard_sizes",
     "memory_budget",
     "skip_masked",
     "backend",

@@ -41,7 +41,7 @@ def soft_cross_entropy(
     check_constant("probs", probs)
     source, _ = unwrap(probs, "probs")
     if source.classes == tokens.source.stored_classes:
-        source = source._replace(classes=tokens.source.classes)
+        source = source._replace(classes=tokens.source.classes, shard=tokens.source.shard)
     job = _paired(tokens, source, Divergence("soft"), "probs")
     weight = _weights(tokens, token_weight)
     return tokens.reduce(job, WeightedSum(("divergence",)), (weight,), reduction, normalizer)[0]
@@ -153,16 +153,27 @@ def _weights(tokens: Tokens, token_weight: Tensor | None) -> Tensor:
 def _paired(tokens: Tokens, teacher: Source, divergence: Divergence, name: str) -> Job:
     if teacher.inputs.shape[:-1] != tokens.shape:
         raise ValueError(
-            f"{name} has token axes {tuple(teacher.inputs.shape[:-1])}, but the student's logits have "
-            f"{tuple(tokens.shape)}. Give both the same tokens, with classes on the last axis."
+            f"{name} has token axes {tuple(teacher.inputs.shape[:-1])}, but the student's logits "
+            f"have {tuple(tokens.shape)}. Give both the same tokens, with classes on the last axis."
         )
-    if teacher.classes != tokens.source.classes:
+    student = tokens.source
+    if student.shard and not teacher.shard and teacher.classes == student.stored_classes:
+        teacher = teacher._replace(classes=student.classes, shard=student.shard)
+    if teacher.vocab == student.vocab and (teacher.first, teacher.classes, bool(teacher.shard)) != (
+        student.first,
+        student.classes,
+        bool(student.shard),
+    ):
         raise ValueError(
-            f"{name} has {teacher.classes} classes, but the student's logits have "
-            f"{tokens.source.classes}. If one is padded, give its linear() or dense() a vocab_size."
+            f"{name} holds {teacher.classes} classes from {teacher.first} on this rank, but the "
+            f"student {student.classes} from {student.first}. Split both alike, over one group."
         )
-    leaves = (None if leaf is None else leaf.detach().to(tokens.device) for leaf in teacher[:5])
-    teacher = Source(*leaves, *teacher[5:])
+    if teacher.vocab != student.vocab:
+        raise ValueError(
+            f"{name} has {teacher.vocab} classes, but the student's logits have "
+            f"{student.vocab}. If one is padded, give its linear() or dense() a vocab_size."
+        )
+    teacher = teacher.detach(tokens.device)
     return tokens.job(("divergence",))._replace(teacher=teacher, divergence=divergence)
 
 

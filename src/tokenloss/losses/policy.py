@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloss import engine
-from tokenloss.backends.protocol import Stats, precise
+from tokenloss.backends.protocol import Slot, Stats, precise
 from tokenloss.checks import check_choice, check_integer, check_number, check_tensor, describe
 from tokenloss.engine.job import Goal
 from tokenloss.logits import Logits
@@ -34,6 +34,9 @@ class PolicyOutput:
     clip_fraction: Tensor
 
 
+torch.export.register_dataclass(PolicyOutput)  # so that FSDP and DDP find the loss inside
+
+
 class _Policy(NamedTuple):
     method: str
     low: float
@@ -46,7 +49,7 @@ class _Policy(NamedTuple):
         stats: Stats,
         advantage: Tensor,
         old: Tensor | None,
-        ref: Tensor | None,
+        ref: Slot,
         weight: Tensor | None,
         share: Tensor | None,
         log_ratio: Tensor | None = None,

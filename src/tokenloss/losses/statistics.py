@@ -37,6 +37,10 @@ class TokenStats:
     id_logprobs: Tensor | None = None
 
 
+# So that FSDP, DDP and torch.compile find the tensors inside.
+torch.export.register_dataclass(TokenStats)
+
+
 def logprobs(
     logits: Logits | Tensor,
     target: Tensor,

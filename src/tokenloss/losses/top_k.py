@@ -66,7 +66,7 @@ def top_k(logits: Logits | Tensor, k: int, *, temperature: float | Tensor = 1.0)
     tokens = Tokens(logits, temperature=temperature)
     if isinstance(k, bool) or not isinstance(k, int):
         raise TypeError(f"k must be an int, but is {describe(k)}.")
-    if not 0 < k <= tokens.source.classes:
-        raise ValueError(f"k={k} must be from 1 to the {tokens.source.classes} classes.")
+    if not 0 < k <= tokens.source.vocab:
+        raise ValueError(f"k={k} must be from 1 to the {tokens.source.vocab} classes.")
     ids, logprobs = selection.largest(tokens.job(()), k)
     return TopK(tokens.unflatten(ids), tokens.unflatten(logprobs))

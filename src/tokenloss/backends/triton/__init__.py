@@ -1,5 +1,7 @@
 """The Triton backend: a file for each kernel, and here, what runs where."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -35,7 +37,7 @@ class TritonBackend:
     def __init__(self, device: torch.device) -> None:
         self.cores, self.has_fused_matmul = 3, True  # for the interpreter
         if device.type == "cuda":
-            card = torch.cuda.get_device_properties(device)
+            card: Any = torch.cuda.get_device_properties(device)
             self.cores = card.multi_processor_count
             self.has_fused_matmul = (
                 torch.version.hip is None

@@ -20,6 +20,7 @@ from tokenloss.backends.triton.views import (
 )
 
 LINES, WARPS = 32, 8
+NEARLY_CERTAIN = tl.constexpr(-(2.0**-10))
 
 
 def compare(
@@ -29,8 +30,8 @@ def compare(
     rows: Rows,
     stats: Stats,
     measure: bool,
-    slopes: Stats | None,
-    out: Block | None,
+    slopes: Stats | None = None,
+    out: Block | None = None,
 ) -> None:
     _compare[(len(stats.shift),)](
         view_of(block),
@@ -48,6 +49,7 @@ def compare(
         NEW_TEACHER=measure and not teacher.measured,
         LINES=tile_lines(block.classes, LINES),
         num_warps=WARPS,
+        enable_fp_fusion=False,  # a logit must round alike wherever it is used
     )
 
 
@@ -77,52 +79,60 @@ def _compare(
             theirs = _normalizer(teacher, rows, teacher_stats, row, coldness, NEW_TEACHER, LINES)
         known = ours, theirs, coldness, beta
 
+        # The forward KL's pulls are `p - q`, which sums to 0, so its gradient need not wait.
+        AT_ONCE: tl.constexpr = MEASURE and GRADIENT and KIND == "forward"
+        steps = tl.cdiv(view.classes, LINES * TILE)
         if MEASURE:
             shares, pulls = tl.zeros((LINES, TILE), tl.float32), tl.zeros((LINES, TILE), tl.float32)
-            for step in range(tl.cdiv(view.classes, LINES * TILE)):
-                columns, _, _, share, pull = _tile(view, teacher, row, step, known, KIND, LINES, "")
+            for step in range(steps):
+                columns, logits, _, share, pull = _tile(
+                    view, teacher, row, step, known, KIND, LINES, ""
+                )
                 shares += tl.where(columns < view.classes, share, 0.0)
-                pulls += tl.where(columns < view.classes, pull, 0.0)
+                if KIND != "forward":
+                    pulls += tl.where(columns < view.classes, pull, 0.0)
+                if AT_ONCE:
+                    gradient = tl.load(slopes.divergence + row) * pull
+                    write(out, row, columns, chain(view, gradient, logits, coldness))
             total_pull = tl.sum(pulls)
             tl.store(stats.divergence + row, tl.sum(shares))
             tl.store(stats.total_pull + row, total_pull)
         else:
             total_pull = tl.load(stats.total_pull + row)
 
-        if GRADIENT:
-            slope, steps = tl.load(slopes.divergence + row), tl.cdiv(out.width, LINES * TILE)
+        if GRADIENT and not AT_ONCE:
+            slope = tl.load(slopes.divergence + row)
             for step in range(steps):  # backwards, to meet what is still in the cache
-                columns, logits, p, _, pull = _tile(
+                columns, logits, log_p, _, pull = _tile(
                     view, teacher, row, steps - 1 - step, known, KIND, LINES, "evict_first"
                 )
-                write(
-                    out,
-                    row,
-                    columns,
-                    chain(view, slope * (pull - p * total_pull), logits, coldness),
-                )
+                near = log_p > NEARLY_CERTAIN  # see `divergences.through_softmax`
+                mass = tl.where(near, _less_one(log_p), exp(log_p))
+                gradient = tl.fma(mass, -total_pull, tl.where(near, pull - total_pull, pull))
+                write(out, row, columns, chain(view, slope * gradient, logits, coldness))
+        if GRADIENT:
+            write_zeros(out, row, steps, LINES)
     else:
         if MEASURE:
             blank(stats, row)
             blank(teacher_stats, row)
         if GRADIENT:
-            write_zeros(out, row, LINES)
+            write_zeros(out, row, 0, LINES)
 
 
 @triton.jit
 def _normalizer(view, rows, stats, row, coldness, NEW: tl.constexpr, LINES: tl.constexpr):
     if NEW:
-        shift, log_total, _ = measure_row(view, rows, stats, row, coldness, None, LINES, 0)
+        shift, log_total, _, _ = measure_row(view, rows, stats, row, coldness, None, LINES, 0)
         return shift, log_total
-    else:
-        return tl.load(stats.shift + row), tl.load(stats.log_total + row)
+    return tl.load(stats.shift + row), tl.load(stats.log_total + row)
 
 
 @triton.jit
 def _tile(
     view, teacher, row, step, known, KIND: tl.constexpr, LINES: tl.constexpr, EVICT: tl.constexpr
 ):
-    """A tile's columns, the student's logits and probabilities, and `divergences.terms`."""
+    """A tile's columns, the student's logits and logprobs, and `divergences.terms`."""
     ours, theirs, coldness, beta = known
     columns, lines = tile_at(step, LINES)
     logits = read_logits(view, row, columns, lines, coldness, EVICT)
@@ -134,20 +144,30 @@ def _tile(
     else:
         log_q = (read_logits(teacher, row, columns, lines, coldness, EVICT) - theirs[0]) - theirs[1]
         q = exp(log_q)
+        near = tl.minimum(log_p, log_q) > NEARLY_CERTAIN
+        gap = tl.where(near, _less_one(log_p) - _less_one(log_q), p - q)
         if KIND == "forward":
-            pull = p - q
+            pull = gap
             share = _times(q, log_q - log_p) + pull
         elif KIND == "reverse":
             pull = _times(p, log_p - log_q)
-            share = pull - (p - q)
+            share = pull - gap
         elif KIND == "total_variation":
-            pull = tl.where(p == q, 0.0, tl.where(p > q, 0.5, -0.5) * p)
-            share = tl.abs(p - q) * 0.5
+            pull = tl.where(gap > 0, 0.5, tl.where(gap < 0, -0.5, gap)) * p
+            share = tl.abs(gap) * 0.5
         else:
             log_mixture = tl.log(tl.maximum(beta * q + (1 - beta) * p, 1.2e-38))
+            deficit = beta * _less_one(log_q) + (1 - beta) * _less_one(log_p)
+            log_mixture = tl.where(near, tl.fma(-0.5 * deficit, deficit, deficit), log_mixture)
             pull = _times((1 - beta) * p, log_p - log_mixture)
             share = _times(beta * q, log_q - log_mixture) + pull
-    return columns, logits, p, share, pull
+    return columns, logits, log_p, share, pull
+
+
+@triton.jit
+def _less_one(logprob):
+    """`expm1`, for a class that is nearly certain."""
+    return tl.fma(0.5 * logprob, logprob, logprob)
 
 
 @triton.jit

@@ -1,12 +1,17 @@
-"""Draws a class from each row's softmax, by the Gumbel-max trick."""
+"""Draws a class from each row's softmax, by the Gumbel-max trick in two rounds.
+
+Noise for every class would cost far more than reading it. So the row's tiles are stacked, the first
+round picks a place in the stack by its total mass, and the second picks among the classes there.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloss.backends import protocol
 from tokenloss.backends.protocol import Block, Rows
-from tokenloss.backends.triton.numerics import INF, LOWEST, log1p
+from tokenloss.backends.triton.numerics import INF, LOWEST, exp, log1p
 from tokenloss.backends.triton.views import (
     TILE,
     coldness_of,
@@ -19,31 +24,48 @@ from tokenloss.backends.triton.views import (
 
 def draw(block: Block, rows: Rows, generator: torch.Generator | None) -> Tensor:
     values = block.values
-    drawn = values.new_empty(len(values if block.index is None else block.index), dtype=torch.int64)
+    drawn = values.new_empty(
+        len(values if block.places is None else block.places), dtype=torch.int64
+    )
     seed = torch.randint(2**62, (1,), generator=generator, device=values.device)
-    lines = tile_lines(block.classes, 32)
-    _draw[(len(drawn),)](view_of(block), rows, seed, drawn, LINES=lines, num_warps=16)
+    lines = tile_lines(block.classes, 64)
+    steps = triton.next_power_of_2(-(-block.classes // (lines * protocol.TILE)))
+    _draw[(len(drawn),)](
+        view_of(block), rows, seed, drawn, lines, steps, num_warps=16, enable_fp_fusion=False
+    )
     return drawn
 
 
 @triton.jit
-def _draw(view, rows, seed, drawn, LINES: tl.constexpr):
+def _draw(view, rows, seed, drawn, LINES: tl.constexpr, STEPS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     coldness, key = coldness_of(rows, row), tl.load(seed)
-    scores, best = tl.full((LINES, TILE), -INF, tl.float32), tl.zeros((LINES, TILE), tl.int32)
-    top = tl.full((), LOWEST, tl.float32)
+    masses, top = tl.zeros((LINES, TILE), tl.float32), tl.full((), LOWEST, tl.float32)
     for step in range(tl.cdiv(view.classes, LINES * TILE)):
-        columns, lines = tile_at(step, LINES)
-        logits = read_logits(view, row, columns, lines, coldness, "evict_first")
-        logits = tl.where(columns < view.classes, logits, -INF)
-        # Scores are relative to the largest logit so far: a huge one would swallow the noise.
+        columns, _ = tile_at(step, LINES)
+        logits = _read(view, row, columns, coldness)
         new_top = tl.maximum(top, tl.max(logits))
-        scores, top = scores + (top - new_top), new_top
-        zeros = tl.zeros_like(columns)
-        high, low, _, _ = tl.philox(key, columns, zeros + tl.program_id(0), zeros, zeros)
-        # The rarest classes win on the smallest numbers, so those get 64 bits.
-        uniform = (high.to(tl.float32) + (low.to(tl.float32) + 0.5) * 2.0**-32) * 2.0**-32
-        score = (logits - top) - tl.log(-log1p(-tl.minimum(uniform, 1 - 2.0**-24)))
-        better = score > scores
-        scores, best = tl.where(better, score, scores), tl.where(better, columns, best)
-    tl.store(drawn + row, tl.min(tl.where(scores == tl.max(scores), best, view.classes)))
+        masses, top = masses * exp(top - new_top) + exp(logits - new_top), new_top
+    places, _ = tile_at(0, LINES)
+    place = _choose(masses, places, key, 0)
+
+    columns = place + tl.arange(0, STEPS) * (LINES * TILE)
+    column = _choose(exp(_read(view, row, columns, coldness) - top), columns, key, 1)
+    tl.store(drawn + row, tl.minimum(column, view.classes - 1))
+
+
+@triton.jit
+def _read(view, row, columns, coldness):
+    logits = read_logits(view, row, columns, columns // TILE, coldness, "")
+    return tl.where(columns < view.classes, logits, -INF)
+
+
+@triton.jit
+def _choose(masses, names, key, turn):
+    """One of `names`, in proportion to `masses`. If those are NaN, the first."""
+    zeros = tl.zeros_like(names)
+    high, low, _, _ = tl.philox(key, names, zeros + tl.program_id(0), zeros + turn, zeros)
+    # The rarest classes win on the smallest numbers, so those get 64 bits.
+    uniform = (high.to(tl.float32) + (low.to(tl.float32) + 0.5) * 2.0**-32) * 2.0**-32
+    scores = tl.where(masses > 0, masses / -log1p(-tl.minimum(uniform, 1 - 2.0**-24)), 0.0)
+    return tl.min(tl.where(scores == tl.max(scores), names, 2**31 - 1))

@@ -27,9 +27,12 @@ ROWS, TILES, DEPTH, GROUP, WARPS, STAGES, PER_CORE = 128, 2, 64, 16, 8, 4, 1
 
 
 class Partials(NamedTuple):
-    """`[tokens, tiles]`: each tile's part of a row's statistics, the target left out."""
+    """`[tokens, tiles]`: each tile's part of a row's statistics.
 
-    sums: Tensor | None = None  # of exp(logit - shift); without a shift, of exp(logit - top)
+    The sums leave out the target. Without one, a tile's top is its shift, and is left out instead.
+    """
+
+    sums: Tensor | None = None  # of exp(logit - shift)
     tops: Tensor | None = None
     moments: Tensor | None = None
     totals: Tensor | None = None
@@ -212,10 +215,17 @@ def _epilogue(logits, left, out, shifts, shared, FORM: tl.constexpr, RAGGED: tl.
     masses = tl.exp2(exponents)
     if FORM == "exponentials":
         if view.softcap is not None:
-            out.store([top_row, left], narrow(masses * tl.fma(squashed, -squashed, 1.0), tl.bfloat16))
+            out.store(
+                [top_row, left], narrow(masses * tl.fma(squashed, -squashed, 1.0), tl.bfloat16)
+            )
         else:
             out.store([top_row, left], narrow(masses, tl.bfloat16))
     if partials.sums is not None:
-        tl.store(partials.sums + at, tl.sum(masses, 1), stored)
+        if rows.target is None:
+            tied = logits == top[:, None]
+            others = tl.sum(tl.where(tied, 0.0, masses), 1) + (tl.sum(tied.to(tl.float32), 1) - 1)
+            tl.store(partials.sums + at, others, stored)
+        else:
+            tl.store(partials.sums + at, tl.sum(masses, 1), stored)
     if partials.moments is not None:
         tl.store(partials.moments + at, LN2 * tl.sum(masses * finite_gap(exponents), 1), stored)

@@ -1,4 +1,4 @@
-"""Elementary functions for the kernels, in forms that run on every target and in the interpreter."""
+"""Elementary functions for the kernels, which run on every target and in the interpreter."""
 
 import triton
 import triton.language as tl
@@ -60,8 +60,7 @@ def narrow(x, dtype: tl.constexpr):
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, bits + 0x7FFF + ((bits >> 16) & 1), bits) >> 16
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        return x.to(dtype)
+    return x.to(dtype)
 
 
 @triton.jit

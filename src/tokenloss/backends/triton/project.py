@@ -89,7 +89,9 @@ def _pick(
         logit = coarse_tanh(logit, 1 / view.softcap) * view.softcap
     logit *= coldness_of(rows, row)
     tl.store(picked + row, tl.where(here, logit, -INF))
-    tl.store(shifts + row, logit)
+    # Where another rank holds the target, class 0 stands in. The likeliest class is above it by an
+    # unknown gap, so a shift above it too puts the range on both sides to use.
+    tl.store(shifts + row, tl.where(here, logit, logit + 0.75 * SAFE_RANGE))
     if row == 0:
         tl.store(span + tl.arange(0, 2), 0)
 
@@ -113,7 +115,7 @@ def _guard(view, rows, tops, shifts, span):
     top = _row_top(tops, row.to(tl.int64), tl.cdiv(view.classes, TILE))
     if (top - tl.load(shifts + row) > SAFE_RANGE) & is_live(rows, row):
         tl.debug_barrier()  # every thread has read the old shift
-        tl.store(shifts + row, top)
+        tl.store(shifts + row, tl.where(top == LOWEST, 0.0, top))
         tl.atomic_max(span, tl.num_programs(0) - row, sem="relaxed")
         tl.atomic_max(span + 1, row + 1, sem="relaxed")
 
@@ -139,11 +141,14 @@ def _combine(view, rows, stats, partials, targets_logits):
                 tl.load(partials.sums + at, inside, 0.0),
                 tl.load(partials.tops + at, inside, -INF),
             )
-            gaps = tl.zeros_like(tops) if rows.target is not None else finite_gap(tops - shift)
-            others += tl.sum((sums * exp(gaps)).to(tl.float64))
+            gaps, sums = tl.zeros_like(tops), sums.to(tl.float64)
+            if rows.target is None:
+                gaps, sums = finite_gap(tops - shift), sums + 1
+            others += tl.sum(sums * exp(gaps))
             if partials.moments is not None:
                 moment += tl.sum(
-                    exp(gaps) * (tl.load(partials.moments + at, inside, 0.0) + sums * gaps)
+                    exp(gaps)
+                    * (tl.load(partials.moments + at, inside, 0.0) + sums.to(tl.float32) * gaps)
                 )
             if partials.totals is not None:
                 total += tl.sum(tl.load(partials.totals + at, inside, 0.0))
@@ -158,8 +163,9 @@ def _combine(view, rows, stats, partials, targets_logits):
                 target = tl.load(rows.target + row)
                 best = tl.where((picked > top) | ((picked == top) & (target < best)), target, best)
             tl.store(stats.argmax + row, best)
+            put(stats.top, row, tl.maximum(top, picked))
         put(stats.mean_logit, row, total / view.vocab)
         put(stats.weighted_logit, row, weighted / view.vocab)
-        finish(view, rows, stats, row, picked, shift, others.to(tl.float32), moment, True)
+        finish(view, rows, stats, row, picked, shift, others, moment, True)
     else:
         blank(stats, row)

@@ -18,16 +18,14 @@ def get(column, row):
     """A row's entry, or 0 from a column that is not there."""
     if column is not None:
         return tl.load(column + row)
-    else:
-        return 0.0
+    return 0.0
 
 
 @triton.jit
 def is_live(rows, row):
     if rows.live is not None:
         return tl.load(rows.live + row)
-    else:
-        return True
+    return True
 
 
 @triton.jit
@@ -41,6 +39,7 @@ def blank(stats, row):
     put(stats.rest_logprob, row, 0.0)
     put(stats.divergence, row, 0.0)
     put(stats.argmax, row, -1)
+    put(stats.top, row, 0.0)
     put(stats.shift, row, 0.0)
     put(stats.log_total, row, 0.0)
     put(stats.total_pull, row, 0.0)
@@ -50,12 +49,17 @@ def blank(stats, row):
 def finish(view, rows, stats, row, picked, shift, others, moment, valid):
     """Store and return `log_total` and `logprob`, and store what follows from them.
 
-    `picked` is the target's logit. Over the other classes, `others` sums `exp(logit - shift)`, and
-    `moment` sums that times `logit - shift`. Leaving the target out keeps a tiny loss's digits.
+    `picked` is the target's logit. Over the other classes, `others` sums `exp(logit - shift)` in
+    float64, and `moment` sums that times `logit - shift`. A confident row's total is barely above
+    1, and that excess keeps its digits.
     """
     gap = picked - shift
     mass = exp(gap)
-    log_total = tl.where(gap == 0, log1p(others), tl.log(others + mass))
+    total, excess = (
+        (others + mass).to(tl.float32),
+        (others + (mass.to(tl.float64) - 1)).to(tl.float32),
+    )
+    log_total = tl.where(tl.abs(excess) < 0.5, log1p(excess), tl.log(total))
     if rows.target is not None:
         target = tl.load(rows.target + row)
         valid = valid & (target >= 0) & (target < view.vocab)
@@ -64,21 +68,22 @@ def finish(view, rows, stats, row, picked, shift, others, moment, valid):
     put(stats.log_total, row, log_total)
     put(stats.logsumexp, row, shift + log_total)
     put(stats.logprob, row, gap - log_total)
-    put(stats.entropy, row, log_total - (moment + mass * finite_gap(gap)) / (others + mass))
+    put(stats.entropy, row, log_total - (moment + mass * finite_gap(gap)) / total)
     return log_total, gap - log_total
 
 
 @triton.jit
 def measure_row(view, rows, stats, row, coldness, ids, LINES: tl.constexpr, IDS: tl.constexpr):
-    """One sweep with a running maximum. Returns the row's shift, log_total and logprob."""
+    """One sweep with a running maximum. Returns shift, log_total, logprob and the last tile."""
     picked = -INF
     if rows.target is not None:
         target = column_of(view, tl.load(rows.target + row))
         picked = read_logits(view, row, target, target // TILE, coldness, "")
         picked = tl.where(target < view.classes, picked, -INF)
 
-    top, rest, moment = tl.full((), LOWEST, tl.float32), 0.0, 0.0
+    top, rest, moment = tl.full((), LOWEST, tl.float32), tl.zeros((), tl.float64), 0.0
     total, weighted, best_logit, best = 0.0, 0.0, -INF, 0
+    logits = tl.zeros((LINES, TILE), tl.float32)
     for step in range(tl.cdiv(view.classes, LINES * TILE)):
         columns, lines = tile_at(step, LINES)
         logits = read_logits(view, row, columns, lines, coldness, "")
@@ -102,31 +107,36 @@ def measure_row(view, rows, stats, row, coldness, ids, LINES: tl.constexpr, IDS:
         new_top = tl.maximum(top, tl.max(logits))
         masses, decay = exp(logits - new_top), exp(top - new_top)
         if stats.entropy is not None:
-            moment = decay * (moment + rest * finite_gap(top - new_top))
+            moment = decay * (moment + rest.to(tl.float32) * finite_gap(top - new_top))
             moment += tl.sum(masses * finite_gap(logits - new_top))
-        top, rest = new_top, rest * decay + tl.sum(masses)
+        top, rest = new_top, rest * decay
+        if rows.target is None:  # the largest, of mass 1, is then the one to sum apart
+            rest += tl.sum((logits == top).to(tl.float32))
+            masses = tl.where(logits == top, 0.0, masses)
+        rest += tl.sum(masses)
     put(stats.mean_logit, row, total / view.vocab)
     put(stats.weighted_logit, row, weighted / view.vocab)
     put(stats.argmax, row, view.first + best)
+    put(stats.top, row, best_logit)
 
     shift, valid = tl.maximum(top, picked), True
     if IDS:
         slots = tl.arange(0, IDS)
-        classes = tl.load(rows.ids + row * ids.count + slots, slots < ids.count, -1)
+        classes = tl.load(rows.ids + row * ids.size + slots, slots < ids.size, -1)
         id_columns = column_of(view, classes)
         id_logits = read_logits(view, row, id_columns, id_columns // TILE, coldness, "")
         id_logits = tl.where(id_columns < view.classes, id_logits, -INF)
         shift = tl.maximum(shift, tl.max(id_logits))
         valid = (tl.min(classes) >= -1) & (tl.max(classes) < view.vocab)
     others = rest * exp(top - shift)
-    moment = exp(top - shift) * (moment + rest * finite_gap(top - shift))
+    moment = exp(top - shift) * (moment + rest.to(tl.float32) * finite_gap(top - shift))
     if IDS:
         gaps = id_logits - shift
-        others += tl.sum(exp(gaps))
+        others += tl.sum(exp(gaps).to(tl.float64))
         moment += tl.sum(exp(gaps) * finite_gap(gaps))
     log_total, logprob = finish(view, rows, stats, row, picked, shift, others, moment, valid)
     if IDS:
         id_logprobs = tl.where(classes == -1, 0.0, gaps - log_total)
-        tl.store(stats.id_logprobs + row * ids.count + slots, id_logprobs, slots < ids.count)
-        tl.store(stats.rest_logprob + row, (top - shift) + tl.log(rest) - log_total)
-    return shift, log_total, logprob
+        tl.store(stats.id_logprobs + row * ids.size + slots, id_logprobs, slots < ids.size)
+        tl.store(stats.rest_logprob + row, (top - shift) + tl.log(rest.to(tl.float32)) - log_total)
+    return shift, log_total, logprob, logits

@@ -28,7 +28,7 @@ LINES, WARPS = 64, 8
 
 
 class _Ids(NamedTuple):
-    count: int
+    size: int
     bits: Tensor | None  # [tokens, words]: which columns the ids name
     words: int | None
 
@@ -50,8 +50,9 @@ def sweep(
         MEASURE=measure,
         GRADIENT=slopes is not None,
         LINES=tile_lines(block.classes, LINES),
-        IDS=triton.next_power_of_2(ids.count) if ids else 0,
+        IDS=triton.next_power_of_2(ids.size) if ids else 0,
         num_warps=WARPS,
+        enable_fp_fusion=False,  # a logit must round alike wherever it is used
     )
 
 
@@ -79,49 +80,52 @@ def _sweep(
     if is_live(rows, row):
         coldness = coldness_of(rows, row)
         if MEASURE:
-            shift, log_total, logprob = measure_row(
+            shift, log_total, logprob, logits = measure_row(
                 view, rows, stats, row, coldness, ids, LINES, IDS
             )
         else:
             shift, log_total = tl.load(stats.shift + row), tl.load(stats.log_total + row)
             logprob = get(stats.logprob, row)
+            columns, lines = tile_at((view.classes - 1) // (LINES * TILE), LINES)
+            logits = read_logits(view, row, columns, lines, coldness, "evict_first")
         if GRADIENT:
             if MEASURE:
                 # Such slopes would read statistics that another thread is still storing.
                 tl.static_assert(slopes.entropy is None and not IDS)
             known = shift, log_total, logprob, coldness
-            _differentiate(view, rows, stats, slopes, out, ids, row, known, LINES, IDS)
+            _differentiate(view, rows, stats, slopes, out, ids, row, known, logits, LINES, IDS)
     else:
         if MEASURE:
             blank(stats, row)
             if IDS:
                 slots = tl.arange(0, IDS)
-                tl.store(stats.id_logprobs + row * ids.count + slots, 0.0, slots < ids.count)
+                tl.store(stats.id_logprobs + row * ids.size + slots, 0.0, slots < ids.size)
         if GRADIENT:
-            write_zeros(out, row, LINES)
+            write_zeros(out, row, 0, LINES)
 
 
 @triton.jit
 def _differentiate(
-    view, rows, stats, slopes, out, ids, row, known, LINES: tl.constexpr, IDS: tl.constexpr
+    view, rows, stats, slopes, out, ids, row, known, logits, LINES: tl.constexpr, IDS: tl.constexpr
 ):
     """`p * (common - entropy_slope * log p)`, plus a uniform term and the sparse entries."""
     shift, log_total, logprob, coldness = known
     target_slope = get(slopes.logprob, row)
     common = get(slopes.logsumexp, row) - target_slope - get(slopes.rest_logprob, row)
     if IDS:
-        slots = row * ids.count + tl.arange(0, IDS)
-        classes = tl.load(rows.ids + slots, tl.arange(0, IDS) < ids.count, -1)
+        slots = row * ids.size + tl.arange(0, IDS)
+        classes = tl.load(rows.ids + slots, tl.arange(0, IDS) < ids.size, -1)
         id_slopes = tl.zeros((IDS,), tl.float32)
         if slopes.id_logprobs is not None:
             id_slopes = tl.load(slopes.id_logprobs + slots, classes != -1, 0.0)
         common -= tl.sum(id_slopes)
 
-    # Backwards, because the end of the row is the likeliest part to be in the cache still.
-    steps = tl.cdiv(out.width, LINES * TILE)
+    # Backwards: `logits` holds the last tile, and those before it may be in the cache still.
+    steps = tl.cdiv(view.classes, LINES * TILE)
     for step in range(steps):
         columns, lines = tile_at(steps - 1 - step, LINES)
-        logits = read_logits(view, row, columns, lines, coldness, "evict_first")
+        if step > 0:
+            logits = read_logits(view, row, columns, lines, coldness, "evict_first")
         logprobs = (logits - shift) - log_total
         gradient = _smooth_part(view, stats, slopes, row, columns, logprobs, common)
         if slopes.rest_logprob is not None:
@@ -129,6 +133,7 @@ def _differentiate(
             within_rest = exp(logprobs - tl.where(rest == -INF, 0.0, rest))
             gradient += tl.load(slopes.rest_logprob + row) * within_rest
         write(out, row, columns, chain(view, gradient, logits, coldness))
+    write_zeros(out, row, steps, LINES)
 
     tl.debug_barrier()  # the sparse entries replace what other threads have just stored
     if rows.target is not None:

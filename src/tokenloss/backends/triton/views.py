@@ -19,7 +19,7 @@ class View(NamedTuple):
     row_stride: int
     column_stride: int
     width: int
-    index: Tensor | None
+    places: Tensor | None
     tops: Tensor | None
     tops_stride: int | None
     classes: int
@@ -35,9 +35,10 @@ def view_of(block: protocol.Block) -> View:
     values, tops = block.values, block.tops
     return View(
         values,
-        *values.stride(),
+        values.stride(0),
+        values.stride(1),
         values.shape[1],
-        block.index,
+        block.places,
         tops,
         None if tops is None else tops.stride(0),
         block.classes,
@@ -67,14 +68,15 @@ def offset_base(top):
     """What a tile's logits lose before they are stored in fp16.
 
     It leaves the likeliest classes within 2 of zero, and never further from it than they were.
+    The likeliest of all loses no digit.
     """
-    return top - tl.minimum(tl.maximum(top, 0.0), 2.0)
+    return top - tl.minimum(tl.maximum(top, 0.0), 2.0).to(tl.float16).to(tl.float32)
 
 
 @triton.jit
 def address(view, row, columns):
-    if view.index is not None:
-        row = tl.load(view.index + row)
+    if view.places is not None:
+        row = tl.load(view.places + row)
     return view.data + row * view.row_stride + columns.to(tl.int64) * view.column_stride
 
 
@@ -93,22 +95,20 @@ def read_logits(view, row, columns, lines, coldness, EVICT: tl.constexpr):
     if view.tops is not None:
         tops = tl.load(view.tops + row * view.tops_stride + lines, lines * TILE < view.classes, 0.0)
         return logits + offset_base(tops)
-    else:
-        if view.bias is not None:
-            logits += tl.load(view.bias + columns, columns < view.classes, 0.0).to(tl.float32)
-        if view.scale is not None:
-            logits *= view.scale
-        if view.softcap is not None:
-            logits = view.softcap * tanh(logits / view.softcap)
-        return logits * coldness
+    if view.bias is not None:
+        logits += tl.load(view.bias + columns, columns < view.classes, 0.0).to(tl.float32)
+    if view.scale is not None:
+        logits *= view.scale
+    if view.softcap is not None:
+        logits = view.softcap * tanh(logits / view.softcap)
+    return logits * coldness
 
 
 @triton.jit
 def coldness_of(rows, row):
     if rows.temperature is not None:
         return 1 / tl.load(rows.temperature + row)
-    else:
-        return 1.0
+    return 1.0
 
 
 @triton.jit
@@ -119,8 +119,7 @@ def chain(view, gradient, logits, coldness):
         gradient *= tl.maximum(1 - squashed * squashed, 0.0)
     if view.scale is not None:
         return gradient * (coldness * view.scale)
-    else:
-        return gradient * coldness
+    return gradient * coldness
 
 
 @triton.jit
@@ -133,8 +132,8 @@ def write(out, row, columns, gradient):
 
 
 @triton.jit
-def write_zeros(out, row, LINES: tl.constexpr):
-    for step in range(tl.cdiv(out.width, LINES * TILE)):
+def write_zeros(out, row, first_step, LINES: tl.constexpr):
+    for step in range(first_step, tl.cdiv(out.width, LINES * TILE)):
         columns, _ = tile_at(step, LINES)
         write(out, row, columns, tl.zeros((LINES, TILE), tl.float32))
 

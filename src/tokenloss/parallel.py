@@ -1,0 +1,135 @@
+"""The collectives of a split vocabulary. Only per-token numbers and dH cross ranks."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tokenloss.backends.protocol import Rows, Shard, Stats
+
+
+def exchange_sizes(rows: int, group: Any, device: torch.device) -> list[int]:
+    """Each rank's number of rows."""
+    return _gather(torch.tensor(rows, device=device), group.group_name).tolist()
+
+
+def sum_(tensor: Tensor, shard: Shard) -> Tensor:
+    dist.all_reduce(tensor, group=_resolve(shard.group))
+    return tensor
+
+
+def replicated(tensor: Tensor, shard: Shard) -> Tensor:
+    """`tensor`, whose gradient is summed over the ranks."""
+    return _Replicated.apply(tensor, shard)
+
+
+def merge(stats: Stats, rows: Rows, shard: Shard, keep_shift: bool) -> None:
+    """Turn this rank's statistics, in place, into those of the whole vocabulary.
+
+    A block of exponentials has its shift built in, so it needs `keep_shift`.
+    """
+    names = [name for name in _MERGED if getattr(stats, name) is not None]
+    columns = [getattr(stats, name) for name in names]
+    widths = [math.prod(column.shape[1:]) for column in columns]
+    table = torch.cat(
+        [column.double().view(-1, width) for column, width in zip(columns, widths, strict=True)], 1
+    )
+    ranks = dict(zip(names, _gather(table, shard.group).split(widths, 2), strict=True))
+
+    totals = ranks["shift"] + ranks["log_total"]
+    logsumexp, holds_mass = totals.logsumexp(0), ranks["log_total"] != -math.inf
+    shares = totals - logsumexp
+
+    def of_whole(name: str) -> Tensor:
+        return (ranks[name] + shares).where(holds_mass, -math.inf).logsumexp(0)
+
+    shift = ranks["shift"].gather(0, totals.argmax(0, keepdim=True))[0]
+    shift = table[:, :1] if keep_shift else shift
+    merged = {"shift": shift, "log_total": logsumexp - shift, "logsumexp": logsumexp}
+    merged |= {name: of_whole(name) for name in names if "logprob" in name}
+    merged |= {name: ranks[name].sum(0) for name in names if name.endswith("_logit")}
+    if "id_logprobs" in ranks:
+        merged["id_logprobs"].masked_fill_(rows.ids == -1, 0)
+    if "entropy" in ranks:
+        merged["entropy"] = (shares.exp() * (ranks["entropy"] - shares)).where(holds_mass, 0).sum(0)
+    if "argmax" in ranks:
+        merged["argmax"] = ranks["argmax"].gather(0, ranks["top"].argmax(0, keepdim=True))[0]
+    for name, values in merged.items():
+        if (column := getattr(stats, name)) is not None:
+            if rows.live is not None:
+                values = values.where(rows.live[:, None], -1 if name == "argmax" else 0)
+            column.copy_(values.view(column.shape))
+
+
+def fill_massless(stats: Stats) -> None:
+    """The statistics of a rank that holds no class."""
+    for name, column in stats._asdict().items():
+        if column is not None:
+            column.fill_(
+                -math.inf if name.endswith(("logprob", "logprobs", "log_total", "top")) else 0
+            )
+
+
+def merge_divergence(stats: Stats, shard: Shard) -> None:
+    sums = sum_(torch.stack([stats.divergence, stats.total_pull]), shard)
+    stats.divergence.copy_(sums[0])
+    stats.total_pull.copy_(sums[1])
+
+
+def merge_draws(drawn: Tensor, stats: Stats, noise: Tensor, shard: Shard) -> tuple[Tensor, Tensor]:
+    """Choose among the ranks' draws in proportion to their mass, by each rank's Gumbel `noise`."""
+    totals = stats.shift.double() + stats.log_total
+    table = torch.stack([drawn.double(), stats.logprob.double(), totals, noise.double()])
+    drawn, logprobs, totals, noise = _gather(table, shard.group).unbind(1)
+    winner = (totals + noise).argmax(0, keepdim=True)
+    logprobs = (logprobs + totals.log_softmax(0)).gather(0, winner)[0]
+    return drawn.gather(0, winner)[0].long(), logprobs.to(stats.logprob.dtype)
+
+
+def merge_largest(ids: Tensor, logits: Tensor, shard: Shard) -> tuple[Tensor, Tensor]:
+    """The largest of the ranks' largest logits, and their classes."""
+    table = _gather(torch.stack([ids.double(), logits.double()]), shard.group)
+    all_ids, all_logits = table.movedim(0, 2).flatten(2)
+    largest, places = all_logits.topk(ids.shape[1])
+    return all_ids.gather(1, places).long(), largest.to(logits.dtype)
+
+
+_MERGED = (
+    "shift",
+    "log_total",
+    "logprob",
+    "id_logprobs",
+    "rest_logprob",
+    "entropy",
+    "mean_logit",
+    "weighted_logit",
+    "argmax",
+    "top",
+)
+
+
+def _resolve(name: str) -> Any:
+    # Groups travel by name, since an operator cannot take one. There is no public way back.
+    return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def _gather(tensor: Tensor, name: str) -> Tensor:
+    group = _resolve(name)
+    everyone = tensor.new_empty(group.size(), *tensor.shape)
+    dist.all_gather(list(everyone.unbind()), tensor, group=group)
+    return everyone
+
+
+class _Replicated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, shard: Shard) -> Tensor:
+        ctx.shard = shard
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("create_graph=True is not supported with a split vocabulary.")
+        return sum_(gradient.clone(memory_format=torch.contiguous_format), ctx.shard), None

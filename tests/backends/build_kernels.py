@@ -1,0 +1,97 @@
+"""Compiles, for a card that is not here, every kernel that a range of calls would launch.
+
+    python tests/backends/build_kernels.py sm_90
+
+The library runs on CPU tensors with a stand-in driver, so each kernel is built with the very
+arguments and alignment hints of a real call. Nothing is launched. Prints one line of JSON for each.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import tokenloss
+from tokenloss.backends import triton as backend
+
+# The target, its shared memory for one program, and whether it runs the fused matmul.
+CARDS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), 163 * 1024, False),
+    "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024, True),
+    "sm_100": (GPUTarget("cuda", 100, 32), 227 * 1024, True),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024, False),
+}
+
+
+def build(card, calls):
+    """The kernels that `calls()` would launch on `card`."""
+    target, _, fused = CARDS[card]
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    built, run, construct = {}, triton.JITFunction.run, backend.TritonBackend.__init__
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        built[kernel.hash] = kernel
+
+    def on_card(self, device):
+        construct(self, device)
+        self.has_fused_matmul = fused
+
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(backend, "obstacle", return_value=None),
+        mock.patch.object(backend.TritonBackend, "__init__", on_card),
+    ):
+        calls()
+    return list(built.values())
+
+
+def leaf(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+
+def head(classes=16384, dtype=torch.bfloat16, **options):
+    return tokenloss.linear(
+        leaf(16, 256, dtype=dtype), leaf(classes, 256, dtype=dtype), backend="triton", **options
+    )
+
+
+def every_kernel():
+    target = torch.zeros(16, dtype=torch.int64)
+    everything = {
+        "bias": leaf(16383),
+        "low_rank": (leaf(16, 8), leaf(16383, 8)),
+        "scale": 0.5,
+        "softcap": 30.0,
+        "skip_masked": False,
+    }
+    reported = {"temperature": 0.7, "return_stats": ("entropy", "mean_logit", "argmax")}
+    existing = tokenloss.dense(leaf(16, 16384), backend="triton")
+
+    tokenloss.cross_entropy(head(), target).backward()
+    tokenloss.cross_entropy(head(16383, **everything), target, **reported)[0].backward()
+    tokenloss.cross_entropy(head(dtype=torch.float16), target, label_smoothing=0.1).backward()
+    tokenloss.cross_entropy(existing, target).backward()
+    stats = tokenloss.token_stats(existing, target, stats=["entropy"], ids=target[:, None] + 1)
+    (stats.entropy + stats.id_logprobs[:, 0]).sum().backward()
+    tokenloss.js_divergence(head(), head()).backward()
+    tokenloss.kl_divergence(existing, existing, reverse=True).backward()
+    tokenloss.soft_cross_entropy(existing, torch.zeros(16, 16384)).backward()
+    with torch.no_grad():
+        tokenloss.sample(existing)
+
+
+if __name__ == "__main__":
+    for kernel in build(sys.argv[1], every_kernel):
+        limit = CARDS[sys.argv[1]][1]
+        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "limit": limit}))

@@ -1,0 +1,24 @@
+"""The kernels compile for cards that are not here, and fit their shared memory."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROW_KERNELS = {"_sweep", "_compare", "_draw", "_scale"}
+FUSED_KERNELS = {"_matmul", "_pick", "_guard", "_combine", "_seal"}
+
+
+@pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100", "gfx942"])
+def test_every_kernel_builds_and_fits(card):
+    pytest.importorskip("triton")
+    settings = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
+    command = [sys.executable, Path(__file__).with_name("build_kernels.py"), card]
+    printed = subprocess.check_output(command, env=os.environ | settings)
+    kernels = [json.loads(line) for line in printed.splitlines()]
+    fused = FUSED_KERNELS if card in ("sm_90", "sm_100") else set()
+    assert {kernel["name"] for kernel in kernels} == ROW_KERNELS | fused
+    assert not [kernel for kernel in kernels if kernel["shared"] > kernel["limit"]]

@@ -1,0 +1,147 @@
+import pytest
+import torch
+
+import reference
+import tokenloss
+from reference import DTYPES, HERE, KINDS, check, given, make, run, unless_refused
+
+SOURCES = ["linear", "dense"]
+STATS = ("entropy", "mean_logit", "argmax")
+
+
+def some_ids(problem):
+    """Five ids per token: one is the target, one is repeated, and a few are padding."""
+    ids = problem.uniform(0, 301, shape=(*problem.target.shape, 5)).long()
+    ids[..., 0], ids[..., 1] = problem.target, ids[..., 2]
+    return ids.masked_fill(problem.uniform(shape=ids.shape, seed=5) < 0.2, -1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("source", SOURCES)
+def test_logprobs(place, source, dtype, kind):
+    problem = make(place, source, dtype, kind)
+    check(tokenloss.logprobs, reference.logprobs, problem, problem.ignoring())
+
+
+@pytest.mark.parametrize("frozen", [(), ("weight", "bias", "up")], ids=["trained", "frozen"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_logprobs_with_every_option(place, schedule, dtype, frozen):
+    head = {"bias": True, "rank": 8, "scale": 1.5, "softcap": 12.0, "frozen": frozen}
+    problem = make(place, dtype=dtype, classes=320, vocab_size=301, **head)
+    options = {"mask": problem.mask(), "ignore_index": 5, "temperature": problem.uniform(0.5, 2)}
+    check(tokenloss.logprobs, reference.logprobs, problem, problem.ignoring(5), **options)
+
+
+@pytest.mark.parametrize("field", ["logsumexp", "logprob", "entropy", "mean_logit", "id_logprobs"])
+@pytest.mark.parametrize(
+    ("source", "frozen"), [("linear", ()), ("linear", ("weight",)), ("dense", ())], ids=str
+)
+def test_each_field_is_differentiable_alone(place, source, frozen, field):
+    problem = make(place, source, frozen=frozen)
+    options = {"stats": STATS, "ids": some_ids(problem), "temperature": 0.7}
+    check(
+        lambda logits: getattr(tokenloss.token_stats(logits, problem.ignoring(), **options), field),
+        lambda logits: reference.token_stats(logits, problem.ignoring(), **options)[field],
+        problem,
+    )
+
+
+def check_every_field(problem):
+    options = {"mask": problem.mask(), "temperature": problem.uniform(0.5, 2)}
+    arguments = tokenloss.token_stats, reference.token_stats, problem, problem.ignoring()
+    check(*arguments, stats=STATS, ids=some_ids(problem), **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("source", SOURCES)
+def test_every_field_at_once(place, source, dtype, kind):
+    check_every_field(make(place, source, dtype, kind))
+
+
+def test_every_field_under_every_schedule(place, schedule):
+    head = {"bias": True, "rank": 8, "scale": 1.5, "softcap": 12.0}
+    check_every_field(make(place, classes=320, vocab_size=301, **head))
+
+
+@pytest.mark.parametrize("stats", [(), ("argmax",), ("entropy",)], ids=str)
+@pytest.mark.parametrize("with_target", [False, True])
+def test_only_the_fields_asked_for(place, stats, with_target):
+    problem = make(place, dtype=torch.bfloat16)
+    target = problem.target if with_target else None
+    found = check(tokenloss.token_stats, reference.token_stats, problem, target, stats=stats)
+    fields = {"logsumexp", *stats, *(["logprob"] if with_target else [])}
+    assert found.keys() == fields | {"d_hidden", "d_weight"}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_masked_tokens_and_padded_ids(place, source):
+    problem = make(place, source)
+    mask, ids = problem.mask(), some_ids(problem)
+    found = run(tokenloss.token_stats, problem, problem.target, stats=STATS, ids=ids, mask=mask)
+    assert (found["argmax"][~mask] == -1).all()
+    assert not found["id_logprobs"][ids == -1].any()
+    for name in found.keys() - {"argmax", "d_weight"}:
+        assert not found[name][~mask].any(), name
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("source", SOURCES)
+def test_argmax_takes_the_first_of_a_tie(place, schedule, source, dtype):
+    logits = torch.full((3, 600), -3.0)
+    logits[0, [7, 8, 599]] = logits[1, [300, 599]] = -1.0
+    problem = given(place, logits, [599, 599, 599], source, dtype)
+    stats = tokenloss.token_stats(problem.lazy(), problem.target, stats=("argmax",))
+    assert stats.argmax.tolist() == [7, 300, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_logprob_and_logsumexp_that_cancel(place, schedule, dtype):
+    """Their sum is the target's logit, so the softmax drops out of the gradient."""
+    problem = make(place, dtype=dtype)
+
+    def ours(logits, target):
+        stats = tokenloss.token_stats(logits, target)
+        return stats.logprob + stats.logsumexp
+
+    def formula(logits, target):
+        stats = reference.token_stats(logits, target)
+        return stats["logprob"] + stats["logsumexp"]
+
+    check(ours, formula, problem, problem.target)
+
+
+def gradient_of(function):
+    """The gradient of a weighted sum of `function`, as a differentiable result."""
+
+    def gradient(leaf, *args):
+        result = function(leaf, *args)
+        weights = torch.linspace(-1, 2, result.numel()).to(result).view_as(result)
+        return torch.autograd.grad((weights * result**2).sum(), leaf, create_graph=True)[0]
+
+    return gradient
+
+
+def test_second_derivatives_of_plain_logprobs():
+    problem = make(HERE, "dense")
+    arguments = problem.tensors["logits"], problem.ignoring()
+    check(gradient_of(tokenloss.logprobs), gradient_of(reference.logprobs), *arguments)
+
+
+@pytest.mark.parametrize("loss", ["logprobs", "cross_entropy"])
+@pytest.mark.parametrize("source", SOURCES)
+def test_other_second_derivatives_are_right_or_refused(schedule, source, loss):
+    problem = make(HERE, source, softcap=12.0)
+    name, leaf = next(iter(problem.tensors.items()))
+
+    def around(leaf):
+        others = {key: tensor.detach().to(leaf) for key, tensor in problem.tensors.items()}
+        return reference.Problem(others | {name: leaf}, problem.options, problem.target)
+
+    ours = gradient_of(lambda leaf: getattr(tokenloss, loss)(around(leaf).lazy(), problem.target))
+    formula = gradient_of(
+        lambda leaf: getattr(reference, loss)(around(leaf).full(), problem.target)
+    )
+    with unless_refused(RuntimeError, "create_graph|twice|second"):
+        check(ours, formula, leaf)
