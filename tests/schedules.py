@@ -26,5 +26,8 @@ def forcing(schedule):
             slab=chosen.slab if chosen.schedule == "stream" else min(slab, chosen.slab),
         )
 
-    with mock.patch.object(plan, "make_plan", forced):
+    # Compiled code settles whether to keep from the habits alone.
+    names = ("CPU", "GPU") if schedule == "recompute" else ()
+    habits = {name: getattr(plan, name)._replace(kept_bytes=0) for name in names}
+    with mock.patch.multiple(plan, make_plan=forced, **habits):
         yield

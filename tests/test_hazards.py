@@ -60,7 +60,8 @@ def test_scale_reaches_every_term(place, source, dtype):
 @pytest.mark.parametrize(("logit", "softcap"), [(-20, None), (-100, 30.0)])
 @every_path
 def test_tile_padding_is_not_a_class(place, source, dtype, logit, softcap):
-    found = check_loss(given(place, [[logit] * 5], [3], source, dtype, softcap=softcap))
+    rows = [[logit + step] * 5 for step in range(4)]  # one alone may round luckily in eager
+    found = check_loss(given(place, rows, [3] * 4, source, dtype, softcap=softcap))
     assert found["value"].item() == pytest.approx(math.log(5), abs=5e-6)
 
 
@@ -103,10 +104,18 @@ def test_logits_of_a_wide_range(place, source, dtype, temperature):
 
 @pytest.mark.parametrize("weighted", [False, True])
 def test_label_smoothing_far_from_zero(place, weighted):
-    """The logsumexp and the mean logit are both near -100, and the loss is their difference."""
+    """The logsumexp and the mean logit are both near -100, and the loss is their difference.
+
+    So in fp32 the value is as exact as the logits are, and no more: a limit that the docs state.
+    """
     problem = make(place, "dense", kind="negative")
     weight = problem.uniform(0.1, 2, shape=(301,)) if weighted else None
-    check_loss(problem, label_smoothing=0.9, weight=weight, reduction="none")
+    options = {"label_smoothing": 0.9, "weight": weight}
+    check_loss(problem, **options)
+    found = tokenloss.cross_entropy(problem.lazy(), problem.target, reduction="none", **options)
+    logits = problem.full().double()
+    exact = reference.cross_entropy(logits, problem.target, reduction="none", **options)
+    assert (found - exact).abs().max() <= 2 * torch.finfo(torch.float32).eps * logits.abs().max()
 
 
 @both_paths_of_a_head

@@ -221,7 +221,7 @@ def test_overwrite_tells_autograd(place):
         tokenloss.cross_entropy(lazy, problem.target).backward()
 
 
-def test_overwrite_of_rows_that_share_memory_is_right_or_refused(place):
+def test_overwrite_of_rows_that_share_memory_is_refused(place):
     problem = make(place, "dense")
 
     def ours(row, target):
@@ -230,11 +230,8 @@ def test_overwrite_of_rows_that_share_memory_is_right_or_refused(place):
         )
         return tokenloss.cross_entropy(logits, target)
 
-    def formula(row, target):
-        return reference.cross_entropy(row.expand(*target.shape, -1), target)
-
-    with unless_refused(ValueError, "overwrite"):
-        check(ours, formula, problem.tensors["logits"][0, 0], problem.target)
+    with pytest.raises(ValueError, match="overwrite=True needs memory for each entry"):
+        ours(problem.tensors["logits"][0, 0], problem.target)
 
 
 def head_for(problem):

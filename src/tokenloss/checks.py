@@ -66,6 +66,11 @@ def check_integer(name: str, value: Any, hint: str = "") -> None:
         raise TypeError(f"{name} must hold integer class ids, but is {describe(value)}.{hint}")
 
 
+def check_has_classes(name: str, logits: Tensor) -> None:
+    if not logits.shape[-1]:
+        raise ValueError(f"{name} has shape {tuple(logits.shape)}: its last axis needs a class.")
+
+
 def check_constant(name: str, value: Tensor) -> None:
     if value.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"{name} requires a gradient, but gets none here. Pass {name}.detach().")

@@ -12,6 +12,7 @@ from tokenloss.backends.protocol import Source
 from tokenloss.checks import (
     check_choice,
     check_floating,
+    check_has_classes,
     check_number,
     check_token_index,
     describe,
@@ -154,14 +155,16 @@ def dense(
         shard_sizes = shards.chunk_sizes(logits.shape[-1], group)
     logits = shards.local_part("logits", logits, group, -1)
     _check_values("logits", logits)
-    columns = logits.shape[-1]
-    if not columns and group is None:
-        raise ValueError(f"logits has shape {tuple(logits.shape)}: its last axis needs a class.")
+    if group is None:
+        check_has_classes("logits", logits)
+    if overwrite and _overlaps_itself(logits):
+        raise ValueError(
+            f"overwrite=True needs memory for each entry, but logits has strides {logits.stride()} "
+            f"for shape {tuple(logits.shape)}. Leave overwrite out."
+        )
     options = Options(backend, overwrite=bool(overwrite))
-    shard = shards.locate(columns, group, shard_sizes, logits.device)
-    source = Source(
-        logits, None, None, None, None, scale, softcap, columns, logits.dtype, shard=shard
-    )
+    shard = shards.locate(logits.shape[-1], group, shard_sizes, logits.device)
+    source = _existing(logits)._replace(scale=scale, softcap=softcap, shard=shard)
     return _make(source, vocab_size, options)
 
 
@@ -171,8 +174,7 @@ def unwrap(logits: Logits | Tensor, name: str = "logits") -> tuple[Source, Optio
         if not isinstance(logits, Tensor):
             raise TypeError(f"{name} must be a tensor or a Logits, but is {describe(logits)}.")
         _check_values(name, logits)
-        logits = dense(logits)
-        return logits._source, logits._options
+        return _existing(logits if torch.is_grad_enabled() else logits.detach()), Options()
     source = logits._source
     for leaf, then, now in zip(_LEAVES, logits._versions, _versions(source), strict=False):
         if then != now:
@@ -182,6 +184,10 @@ def unwrap(logits: Logits | Tensor, name: str = "logits") -> tuple[Source, Optio
                 "Call linear() or dense() again; with a sharded head, use tokenloss.Head."
             )
     return source, logits._options
+
+
+def _existing(logits: Tensor) -> Source:
+    return Source(logits, None, None, None, None, 1.0, None, logits.shape[-1], logits.dtype)
 
 
 def _make(source: Source, vocab_size: int | None, options: Options) -> Logits:
@@ -228,6 +234,17 @@ def _check_values(
         )
     if shape is not None and tensor.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, but has {tuple(tensor.shape)}.")
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    if tensor.is_contiguous() or torch.compiler.is_compiling():  # which overwrites nothing
+        return False
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
 
 
 def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:

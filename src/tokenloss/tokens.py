@@ -12,6 +12,7 @@ from tokenloss.checks import (
     can_read,
     check_choice,
     check_constant,
+    check_has_classes,
     check_integer,
     check_number,
     check_tensor,
@@ -40,6 +41,8 @@ class Tokens:
         names: tuple[str, str] = ("logits", "target"),
     ) -> None:
         self.source, self.options = unwrap(logits, names[0])
+        if isinstance(logits, Tensor):
+            check_has_classes(names[0], logits)
         self.shape = self.source.inputs.shape[:-1]
         self.device, self.dtype = self.source.inputs.device, precise(self.source.dtype)
         self.shift = shift

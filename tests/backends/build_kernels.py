@@ -18,18 +18,18 @@ from triton.backends.compiler import GPUTarget
 import tokenloss
 from tokenloss.backends import triton as backend
 
-# The target, its shared memory for one program, and whether it runs the fused matmul.
+# The target, its shared memory for one program, and its NVIDIA generation.
 CARDS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), 163 * 1024, False),
-    "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024, True),
-    "sm_100": (GPUTarget("cuda", 100, 32), 227 * 1024, True),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024, False),
+    "sm_80": (GPUTarget("cuda", 80, 32), 163 * 1024, 8),
+    "sm_90": (GPUTarget("cuda", 90, 32), 227 * 1024, 9),
+    "sm_100": (GPUTarget("cuda", 100, 32), 227 * 1024, 10),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64 * 1024, 0),
 }
 
 
 def build(card, calls):
     """The kernels that `calls()` would launch on `card`."""
-    target, _, fused = CARDS[card]
+    target, shared, generation = CARDS[card]
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_device=lambda: 0,
@@ -37,20 +37,16 @@ def build(card, calls):
             get_current_target=lambda: target,
         )
     )
-    built, run, construct = {}, triton.JITFunction.run, backend.TritonBackend.__init__
+    built, run = {}, triton.JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
         kernel = run(self, *args, warmup=True, **kwargs)
         built[kernel.hash] = kernel
 
-    def on_card(self, device):
-        construct(self, device)
-        self.has_fused_matmul = fused
-
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(backend, "obstacle", return_value=None),
-        mock.patch.object(backend.TritonBackend, "__init__", on_card),
+        mock.patch.object(backend, "describe_card", return_value=(132, generation, shared)),
     ):
         calls()
     return list(built.values())

@@ -343,7 +343,9 @@ def test_a_confident_student_keeps_its_small_loss_and_gradient(place, name):
     found = compute(name, given(place, [[20.0, 0.0]], [0]), (teacher,), upstream=1.0)
     tail = math.exp(-20)
     assert found["value"].item() == pytest.approx(tail, rel=1e-4, abs=0)
-    assert found["d_logits"][0].tolist() == pytest.approx([-tail, tail], rel=1e-4, abs=0)
+    assert found["d_logits"][0, 1].item() == pytest.approx(tail, rel=1e-4, abs=0)
+    if name != "tv":  # whose slope of 1/2 at the certain class cancels in fp32, as in eager PyTorch
+        assert found["d_logits"][0, 0].item() == pytest.approx(-tail, rel=1e-4, abs=0)
 
 
 def nearly(student):

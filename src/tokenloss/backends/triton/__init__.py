@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tokenloss.backends.protocol import Block, Rows, Source, Stats
 from tokenloss.backends.triton import compare, draw, project, scale, seal, sweep
+from tokenloss.backends.triton.matmul import Tiling
 from tokenloss.backends.triton.numerics import INTERPRETED
 
 # What the fused matmul's tiles take. Cards with less, or without a tensor memory accelerator, run
@@ -27,6 +28,16 @@ def obstacle(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str | Non
     return None
 
 
+def describe_card(device: torch.device) -> tuple[int, int, int]:
+    """Its cores, its NVIDIA generation (0 for another maker's) and a program's shared memory."""
+    if device.type != "cuda":
+        return 3, 9, _FUSED_SHARED_MEMORY  # the interpreter
+    card: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip is not None:
+        return card.multi_processor_count, 0, 0
+    return card.multi_processor_count, card.major, card.shared_memory_per_block_optin
+
+
 class TritonBackend:
     name = "triton"
     rounded_sums = 4  # at eight, the error passes eager PyTorch's
@@ -35,15 +46,10 @@ class TritonBackend:
     draw = staticmethod(draw.draw)
 
     def __init__(self, device: torch.device) -> None:
-        self.cores, self.has_fused_matmul = 3, True  # for the interpreter
-        if device.type == "cuda":
-            card: Any = torch.cuda.get_device_properties(device)
-            self.cores = card.multi_processor_count
-            self.has_fused_matmul = (
-                torch.version.hip is None
-                and card.major >= 9
-                and card.shared_memory_per_block_optin >= _FUSED_SHARED_MEMORY
-            )
+        self.cores, generation, shared_memory = describe_card(device)
+        self.has_fused_matmul = generation >= 9 and shared_memory >= _FUSED_SHARED_MEMORY
+        # For Blackwell, Triton 3.6 fails to build some epilogues on half an accumulator.
+        self.tiling = Tiling(self.cores, tiles=2 if generation == 9 else 1)
 
     def temporaries(self, paired: bool) -> int:
         return 0
@@ -56,7 +62,7 @@ class TritonBackend:
         return head.dtype
 
     def project(self, head: Source, rows: Rows, block: Block, stats: Stats, measure: bool) -> None:
-        project.project(head, rows, block, stats, measure, self.cores)
+        project.project(head, rows, block, stats, measure, self.tiling)
 
     def sweep(
         self,

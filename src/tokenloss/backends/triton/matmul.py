@@ -23,7 +23,17 @@ from tokenloss.backends.triton.numerics import (
 )
 from tokenloss.backends.triton.views import TILE, offset_base, view_of
 
-ROWS, TILES, DEPTH, GROUP, WARPS, STAGES, PER_CORE = 128, 2, 64, 16, 8, 4, 1
+
+class Tiling(NamedTuple):
+    """How the matmul is laid on a card. It must not depend on the token count."""
+
+    programs: int  # that persist
+    tiles: int = 2  # of classes, for a program at a time
+    rows: int = 128
+    depth: int = 64
+    group: int = 16  # row tiles that walk the classes together, to share the weight in L2
+    warps: int = 8
+    stages: int = 4
 
 
 class Partials(NamedTuple):
@@ -50,7 +60,7 @@ def matmul(
     block: Block,
     shifts: Tensor | None,
     partials: Partials,
-    cores: int,
+    tiling: Tiling,
     span: Tensor | None = None,
     redo: bool = False,
 ) -> None:
@@ -59,12 +69,12 @@ def matmul(
     out = None
     if block.form != "unstored":
         out = TensorDescriptor(
-            block.values, [tokens, block.classes], block.values.stride(), [ROWS, tile]
+            block.values, [tokens, block.classes], block.values.stride(), [tiling.rows, tile]
         )
-    tiles = -(-tokens // ROWS) * -(-block.classes // (TILES * tile))
-    _matmul[(min(tiles, cores * PER_CORE),)](
-        TensorDescriptor.from_tensor(head.inputs, [ROWS, DEPTH]),
-        TensorDescriptor.from_tensor(head.weight, [TILES * tile, DEPTH]),
+    jobs = -(-tokens // tiling.rows) * -(-block.classes // (tiling.tiles * tile))
+    _matmul[(min(jobs, tiling.programs),)](
+        TensorDescriptor.from_tensor(head.inputs, [tiling.rows, tiling.depth]),
+        TensorDescriptor.from_tensor(head.weight, [tiling.tiles * tile, tiling.depth]),
         out,
         view_of(block),
         head.u,
@@ -79,12 +89,12 @@ def matmul(
         RANK=rank_of(head),
         FORM=block.form,
         RAGGED=block.classes % tile != 0,
-        ROWS=ROWS,
-        TILES=TILES,
-        DEPTH=DEPTH,
-        GROUP=GROUP,
-        num_warps=WARPS,
-        num_stages=STAGES - (head.u is not None),  # the low-rank operands need shared memory too
+        ROWS=tiling.rows,
+        TILES=tiling.tiles,
+        DEPTH=tiling.depth,
+        GROUP=tiling.group,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages - (head.u is not None),  # its operands need shared memory too
         enable_fp_fusion=False,  # so that every variant rounds alike
     )
 
@@ -121,17 +131,16 @@ def _matmul(
 
     # Programs persist, and the two loops are one pipeline: a tile loads during the last's epilogue.
     for job in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        # A group of row tiles walks the classes together, so that they share the weight in L2.
         group = job // (GROUP * across) * GROUP
         height, place = tl.minimum(down - group, GROUP), job % (GROUP * across)
         top_row, left = (begin + group + place % height) * ROWS, place // height * (TILES * TILE)
 
         total = tl.zeros((ROWS, TILES * TILE), tl.float32)
-        for depth in range(0, WIDTH, DEPTH):
-            total = dot(inputs.load([top_row, depth]), weight.load([left, depth]).T, total)
         row = top_row + tl.arange(0, ROWS)
         if RANK:
             total = _add_low_rank(total, u, b, row, tokens, left, view.classes, RANK)
+        for depth in range(0, WIDTH, DEPTH):
+            total = dot(inputs.load([top_row, depth]), weight.load([left, depth]).T, total)
 
         shift, target, coldness = _row_inputs(view, rows, shifts, row, tokens)
         shared = view, rows, partials, row, tokens, top_row, shift, target, coldness

@@ -42,9 +42,10 @@ def tanh(x):
     """Within 2e-7 relative: near 0 it is a Padé approximant."""
     square = x * x
     near = square < 0.5
-    above = tl.where(near, x * (945 + square * (105 + square)), -2.0)
-    below = tl.where(near, 945 + square * (420 + square * 15), exp(2 * x) + 1)
-    return above / below + tl.where(near, 0.0, 1.0)
+    sign = tl.where(x < 0, -1.0, 1.0)
+    above = tl.where(near, x * (945 + square * (105 + square)), -2 * sign)
+    below = tl.where(near, 945 + square * (420 + square * 15), exp(2 * tl.abs(x)) + 1)
+    return above / below + tl.where(near, 0.0, sign)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from tokenloss.backends import protocol
 from tokenloss.backends.protocol import Block, Rows, Source, Stats
-from tokenloss.backends.triton.matmul import Partials, matmul, rank_of
+from tokenloss.backends.triton.matmul import Partials, Tiling, matmul, rank_of
 from tokenloss.backends.triton.numerics import INF, LOWEST, coarse_tanh, exp, finite_gap
 from tokenloss.backends.triton.statistics import blank, finish, is_live, put
 from tokenloss.backends.triton.views import TILE, coldness_of, view_of
@@ -24,11 +24,11 @@ _STEP = tl.constexpr(1024)
 
 
 def project(
-    head: Source, rows: Rows, block: Block, stats: Stats, measure: bool, cores: int
+    head: Source, rows: Rows, block: Block, stats: Stats, measure: bool, tiling: Tiling
 ) -> None:
     if not measure:
         shifts = stats.shift if block.form == "exponentials" else None
-        matmul(head, Rows(rows.live, None, rows.temperature), block, shifts, Partials(), cores)
+        matmul(head, Rows(rows.live, None, rows.temperature), block, shifts, Partials(), tiling)
         return
 
     tokens, view = len(head.inputs), view_of(block)
@@ -47,15 +47,15 @@ def project(
     )
     picked = None
     if rows.target is None:
-        matmul(head, rows, block, None, partials, cores)
+        matmul(head, rows, block, None, partials, tiling)
     else:
         picked, span = torch.empty_like(stats.shift), head.inputs.new_empty(2, dtype=torch.int32)
         inputs, weight = (head.inputs, head.inputs.stride(0)), (head.weight, head.weight.stride(0))
         operands = *inputs, *weight, head.inputs.shape[1], head.u, head.b, rank_of(head)
         _pick[(tokens,)](*operands, view, rows, picked, stats.shift, span)
-        matmul(head, rows, block, stats.shift, partials, cores, span)
+        matmul(head, rows, block, stats.shift, partials, tiling, span)
         _guard[(tokens,)](view, rows, partials.tops, stats.shift, span, num_warps=2)
-        matmul(head, rows, block, stats.shift, partials, cores, span, redo=True)
+        matmul(head, rows, block, stats.shift, partials, tiling, span, redo=True)
     _combine[(tokens,)](view, rows, stats, partials, picked, num_warps=2)
 
 

@@ -115,8 +115,8 @@ def coldness_of(rows, row):
 def chain(view, gradient, logits, coldness):
     """A gradient of finished logits, taken back through temperature, softcap and scale."""
     if view.softcap is not None:
-        squashed = logits * (1 / (coldness * view.softcap))
-        gradient *= tl.maximum(1 - squashed * squashed, 0.0)
+        cap = coldness * view.softcap  # 1 - tanh², factored so that it keeps its digits near 0
+        gradient *= tl.maximum((cap - logits) * (cap + logits), 0.0) * (1 / (cap * cap))
     if view.scale is not None:
         return gradient * (coldness * view.scale)
     return gradient * coldness
