@@ -111,7 +111,12 @@ def test_label_smoothing_far_from_zero(place, weighted):
     problem = make(place, "dense", kind="negative")
     weight = problem.uniform(0.1, 2, shape=(301,)) if weighted else None
     options = {"label_smoothing": 0.9, "weight": weight}
-    check_loss(problem, **options)
+
+    def gradient_of(loss):
+        return lambda *args: (value := loss(*args, **options)) - value.detach()
+
+    losses = tokenloss.cross_entropy, reference.cross_entropy
+    check(*map(gradient_of, losses), problem, problem.target)
     found = tokenloss.cross_entropy(problem.lazy(), problem.target, reduction="none", **options)
     logits = problem.full().double()
     exact = reference.cross_entropy(logits, problem.target, reduction="none", **options)

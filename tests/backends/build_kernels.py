@@ -16,7 +16,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import tokenloss
-from tokenloss.backends import triton as backend
 
 # The target, its shared memory for one program, and its NVIDIA generation.
 CARDS = {
@@ -37,6 +36,8 @@ def build(card, calls):
             get_current_target=lambda: target,
         )
     )
+    with mock.patch.object(torch.version, "hip", None if generation else "any"):
+        from tokenloss.backends import triton as backend
     built, run = {}, triton.JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
@@ -56,10 +57,9 @@ def leaf(*shape, dtype=torch.bfloat16):
     return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
 
-def head(classes=16384, dtype=torch.bfloat16, **options):
-    return tokenloss.linear(
-        leaf(16, 256, dtype=dtype), leaf(classes, 256, dtype=dtype), backend="triton", **options
-    )
+def head(classes=16384, dtype=torch.bfloat16, width=256, **options):
+    hidden, weight = leaf(16, width, dtype=dtype), leaf(classes, width, dtype=dtype)
+    return tokenloss.linear(hidden, weight, backend="triton", **options)
 
 
 def every_kernel():
@@ -77,7 +77,11 @@ def every_kernel():
     tokenloss.cross_entropy(head(), target).backward()
     tokenloss.cross_entropy(head(16383, **everything), target, **reported)[0].backward()
     tokenloss.cross_entropy(head(dtype=torch.float16), target, label_smoothing=0.1).backward()
+    for width, rank in ((32, 8), (256, 128)):
+        adapted = head(width=width, low_rank=(leaf(16, rank), leaf(16384, rank)))
+        tokenloss.cross_entropy(adapted, target).backward()
     tokenloss.cross_entropy(existing, target).backward()
+    tokenloss.cross_entropy(tokenloss.dense(leaf(16, 131072), backend="triton"), target).backward()
     stats = tokenloss.token_stats(existing, target, stats=["entropy"], ids=target[:, None] + 1)
     (stats.entropy + stats.id_logprobs[:, 0]).sum().backward()
     tokenloss.js_divergence(head(), head()).backward()

@@ -39,11 +39,7 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool, tile: int) 
         and out.dtype in (dtype, precise(dtype))
         and is_native(dtype, out.device)
     ):
-        wider: dict = {} if out.dtype == dtype else {"out_dtype": out.dtype}
-        if add:
-            torch.addmm(out, left, right, out=out, **wider)
-        else:
-            torch.mm(left, right, out=out, **wider)
+        _multiply_natively(left, right, out, add)
         return
 
     def cuts(size: int) -> list[slice]:
@@ -57,3 +53,29 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool, tile: int) 
             operands = left[rows, inner].to(dtype), right[inner, columns].to(dtype)
             torch.addmm(total, *operands, out=total)
         square.copy_(total)
+
+
+def _multiply_natively(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
+    # cuBLAS is several times slower on a run of numbers that is no multiple of 8, even in a
+    # padded block. So the last few classes of such a vocabulary get a product of their own.
+    if cut := _aligned_size(left, 1):
+        _multiply_natively(left[:, :cut], right[:cut], out, add)
+        left, right, add = left[:, cut:], right[cut:], True
+    elif cut := _aligned_size(left, 0):
+        _multiply_natively(left[:cut], right, out[:cut], add)
+        left, out = left[cut:], out[cut:]
+    elif cut := _aligned_size(out, 1):
+        _multiply_natively(left, right[:, :cut], out[:, :cut], add)
+        right, out = right[:, cut:], out[:, cut:]
+    wider: dict = {} if out.dtype == left.dtype else {"out_dtype": out.dtype}
+    if add:
+        torch.addmm(out, left, right, out=out, **wider)
+    else:
+        torch.mm(left, right, out=out, **wider)
+
+
+def _aligned_size(matrix: Tensor, axis: int) -> int:
+    """Where to cut this axis, if its ragged end is all that keeps the matrix from being aligned."""
+    size, strides = matrix.shape[axis], matrix.stride()
+    ragged = size % 8 and matrix.is_cuda and strides[axis] == 1 and strides[1 - axis] % 8 == 0
+    return size - size % 8 if ragged else 0

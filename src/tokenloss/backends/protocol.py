@@ -142,6 +142,27 @@ class Block(NamedTuple):
     bias: Tensor | None = None
     class_weight: Slot = None
     measured: bool = False  # its statistics came out of the matmul
+    wanted: Tensor | None = None  # 0-d; if it is False, a fused matmul leaves the block unfilled
+
+
+class Remainder(NamedTuple):
+    """For each row, `amount` times the row of `table` that belongs to its target."""
+
+    amount: Tensor
+    target: Tensor
+    first: int = 0  # the class of the table's row 0; other ranks' classes add nothing
+    table: Slot = None
+
+
+class Factors(NamedTuple):
+    """What each row of a block of exponentials must be multiplied by, to be the gradient.
+
+    The target's entry is rounded to bf16, and the two matmuls make up for that in their own ways.
+    """
+
+    by_class: Tensor  # makes the target's entry exact, which outweighs the others in dW
+    by_token: Tensor  # is exact for the others, and leaves a remainder of the target's
+    remainder: Remainder
 
 
 class Backend(Protocol):
@@ -171,10 +192,10 @@ class Backend(Protocol):
         measure: bool,
         slopes: Stats | None = None,
         out: Block | None = None,
-    ) -> Tensor | None:
+    ) -> Factors | None:
         """Fill `stats` if `measure`; then, given `slopes`, write the gradient to `out`.
 
-        `out` may share the block's memory. The result, if any, is a factor for each of its rows.
+        `out` may share the block's memory. Only a block of exponentials gives a result.
         """
 
     def compare(
@@ -190,11 +211,15 @@ class Backend(Protocol):
     ) -> None:
         """`sweep` for two distributions."""
 
-    def draw(self, block: Block, rows: Rows, generator: torch.Generator | None) -> Tensor:
-        """A column of each row, drawn from its softmax."""
+    def draw(
+        self, block: Block, rows: Rows, stats: Stats, generator: torch.Generator | None
+    ) -> None:
+        """Fill `rows.target` with a class drawn from each row's softmax, and then `stats`."""
 
-    def scale_rows(self, values: Tensor, factor: Tensor, out: Tensor) -> None:
-        """`out = factor * values`, for a 0-d factor or one per row. `out` may be `values`."""
+    def scale_rows(
+        self, values: Tensor, factor: Tensor, out: Tensor, plus: Remainder | None = None
+    ) -> None:
+        """`out = factor * values + plus`, for a 0-d factor or one per row. It may be in place."""
 
 
 def precise(dtype: torch.dtype) -> torch.dtype:

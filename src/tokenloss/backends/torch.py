@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenloss.backends.divergences import terms, through_softmax
 from tokenloss.backends.matmul import is_native
-from tokenloss.backends.protocol import Block, Divergence, Rows, Source, Stats, precise
+from tokenloss.backends.protocol import Block, Divergence, Remainder, Rows, Source, Stats, precise
 
 
 class TorchBackend:
@@ -69,13 +69,20 @@ class TorchBackend:
             gradient = through_softmax(student, pulls, stats.total_pull[:, None])
             _write(out, gradient.mul_(slopes.divergence[:, None]).mul_(chain), rows)
 
-    def draw(self, block: Block, rows: Rows, generator: torch.Generator | None) -> Tensor:
+    def draw(
+        self, block: Block, rows: Rows, stats: Stats, generator: torch.Generator | None
+    ) -> None:
         logits = _logits(block, rows, precise(block.values.dtype))[0][:, :-1]
         # The Gumbel-max trick. Noise of exactly 0 would lift a class at -inf.
         noise = torch.empty_like(logits).exponential_(generator=generator).clamp_(min=2**-64)
-        return logits.sub_(logits.amax(1, keepdim=True)).sub_(noise.log_()).argmax(1)
+        columns = logits.sub_(logits.amax(1, keepdim=True)).sub_(noise.log_()).argmax(1)
+        rows.target.copy_(columns + block.first)
+        _measure(block, rows, stats)
 
-    def scale_rows(self, values: Tensor, factor: Tensor, out: Tensor) -> None:
+    def scale_rows(
+        self, values: Tensor, factor: Tensor, out: Tensor, plus: Remainder | None = None
+    ) -> None:
+        assert plus is None, "only a fused matmul leaves a remainder"
         factor = factor.reshape(-1, 1)
         if out.dtype == factor.dtype == values.dtype or out.is_cuda:
             torch.mul(values, factor, out=out)

@@ -126,7 +126,14 @@ class Reader:
         u = None if self.u is None else operand(self.u).contiguous()
         return source._replace(inputs=operand(self.inputs), u=u)
 
-    def view(self, form: Form, tokens: slice, classes: slice, buffer: Buffer | None) -> Block:
+    def view(
+        self,
+        form: Form,
+        tokens: slice,
+        classes: slice,
+        buffer: Buffer | None,
+        wanted: Tensor | None = None,
+    ) -> Block:
         """The block that lies in `buffer`, or in logits that already exist."""
         source, index, tops = self.source, None, None
         if buffer is None:
@@ -146,6 +153,7 @@ class Reader:
             softcap=source.softcap,
             bias=None if source.bias is None else source.bias[classes],
             class_weight=None if source.class_weight is None else source.class_weight[classes],
+            wanted=wanted,
         )
 
     def fill(self, block: Block, chunk: Source, rows: Rows, stats: Stats, measure: bool) -> Block:

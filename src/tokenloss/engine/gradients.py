@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tokenloss import parallel
 from tokenloss.backends.matmul import multiply
-from tokenloss.backends.protocol import Backend, Block, Shard, Slot, Source, Stats, precise
+from tokenloss.backends.protocol import Backend, Block, Factors, Slot, Source, Stats, precise
 from tokenloss.engine.blocks import TokenRows, columns_of
 from tokenloss.engine.costs import Needs, padded
 from tokenloss.engine.job import mapped
@@ -16,8 +16,8 @@ from tokenloss.engine.plan import Plan
 Gradients = tuple[Slot, ...]
 """Of a source's inputs, weight, bias, u and b. Those of inputs and u have one row per token."""
 
-Piece = tuple[Block, Tensor | None]
-"""A block of the logits' gradient, up to an optional factor for each row."""
+Piece = tuple[Block, Factors | None]
+"""A block of the logits' gradient, perhaps up to a factor for each row."""
 
 
 class DenseGradient:
@@ -129,36 +129,28 @@ class HeadGradient:
         if d_bias is not None:
             by_class.append((d_bias[:, None], chunk.inputs.new_ones(len(chunk.inputs), 1)))
 
-        tile, factor = self.plan.tile, None
-        for block, factor in pieces:
+        tile, factors = self.plan.tile, None
+        for block, factors in pieces:
             if not block.classes:
                 continue
             classes = chunk.span(block)
             gradient = block.values[:, : block.classes]
-            if factor is not None and not classes.start:
-                by_class = [(total, self._scaled(right, factor)) for total, right in by_class]
+            if factors is not None and not classes.start:
+                by_class = [(total, self._scaled(x, factors.by_class)) for total, x in by_class]
             for _, right, partial in by_token:
                 multiply(gradient, right[classes], partial, add=classes.start > 0, tile=tile)
             for total, right in by_class:
                 multiply(gradient.T, right, total[classes], add=tokens.start > 0, tile=tile)
 
         by_class.clear()
-        if self.boost is not None:
-            factor = self.boost.reciprocal()
-        for total, _, partial in by_token:
-            row_factor = factor
-            if chunk.shard is not None:
-                self._sum_over_ranks(partial, factor, chunk.shard)
-                row_factor = None
-            rows = (
-                total[tokens]
-                if self.chosen is None
-                else torch.empty_like(partial, dtype=total.dtype)
-            )
-            if row_factor is None:
-                rows.copy_(partial)
-            else:
-                self.backend.scale_rows(partial, row_factor, rows)
+        for total, right, partial in by_token:
+            in_order = self.chosen is None
+            rows = total[tokens] if in_order else torch.empty_like(partial, dtype=total.dtype)
+            if chunk.shard is None:
+                self._finish_rows(partial, factors, right, rows)
+            else:  # summed before any rounding, since the ranks' parts largely cancel
+                self._finish_rows(partial, factors, right, partial)
+                rows.copy_(parallel.sum_(partial, chunk.shard))
             if self.chosen is not None:
                 total.index_copy_(0, self.chosen[tokens], rows)
 
@@ -175,13 +167,21 @@ class HeadGradient:
     def _precise(self) -> torch.dtype:
         return precise(self.source.dtype)
 
-    def _sum_over_ranks(self, partial: Tensor, factor: Tensor | None, shard: Shard) -> None:
-        """Before any rounding, since the ranks' parts largely cancel."""
+    def _finish_rows(
+        self, sums: Tensor, factors: Factors | None, right: Tensor, out: Tensor
+    ) -> None:
+        """Make `out` from `sums = G @ right`."""
         if not self.source.classes:
-            partial.zero_()
-        elif factor is not None:
-            self.backend.scale_rows(partial, factor, partial)
-        parallel.sum_(partial, shard)
+            out.zero_()
+        elif factors is not None:
+            plus = factors.remainder._replace(
+                first=self.source.first, table=right[: self.source.classes]
+            )
+            self.backend.scale_rows(sums, factors.by_token, out, plus)
+        elif self.boost is not None:
+            self.backend.scale_rows(sums, self.boost.reciprocal(), out)
+        else:
+            out.copy_(sums)
 
     def _scaled(self, values: Tensor, factor: Tensor) -> Tensor:
         scaled = values.new_empty(values.shape)

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from tokenloss import parallel
 from tokenloss.backends import choose_backend
-from tokenloss.backends.protocol import Backend, Block, Form, Rows, Source, Stats, precise
+from tokenloss.backends.protocol import Backend, Block, Factors, Form, Rows, Source, Stats, precise
 from tokenloss.engine import plan as planner
 from tokenloss.engine.blocks import Buffer, Reader, cut, take_block
 from tokenloss.engine.costs import Needs, block_form, count_costs, schedules, waits_for_scale
 from tokenloss.engine.gradients import DenseGradient, Gradients, HeadGradient, Piece
 from tokenloss.engine.job import Goal, Job, PerToken, mapped, take, unit_goal
+from tokenloss.engine.masking import Bet, may_drop_masked
 from tokenloss.engine.plan import Candidates, Costs, Plan
 
 logger = logging.getLogger("tokenloss")
@@ -30,6 +31,11 @@ class Outcome(NamedTuple):
     chosen: Tensor | None  # the tokens that were computed, if not all
     kept: tuple[Buffer | None, ...] = ()
     streamed: Gradients = ()  # for the goal; without one, for a slope of 1 on the first statistic
+    clean: bool = False  # no token was masked
+
+
+class _LostBetError(Exception):
+    """Too many tokens are masked to compute them all."""
 
 
 def backend_for(job: Job) -> Backend:
@@ -61,13 +67,15 @@ def forward(
         # Planned for all tokens first, so that whether a budget suffices does not hang on the mask.
         plan = planner.make_plan(costs)
         _log(job, backend, costs, plan)
-        chosen = None
-        if _drops_masked(job):
-            chosen = job.rows.live.nonzero()[:, 0]
-            if len(chosen) == job.tokens:
-                job, chosen = job._replace(rows=job.rows._replace(live=None)), None
-            else:
-                plan = planner.make_plan(costs._replace(tokens=len(chosen)))
+        if not may_drop_masked(job):
+            return _Run(job, backend, plan, None).forward(needs, goal)
+        if all(backend.fuses(head) for head in job.heads):
+            with contextlib.suppress(_LostBetError):
+                return _Run(job, backend, plan, None).forward(needs, goal, Bet(job.rows.live))
+        chosen = job.rows.live.nonzero()[:, 0]
+        if len(chosen) == job.tokens:
+            return _Run(job, backend, plan, None, clean=True).forward(needs, goal)
+        plan = planner.make_plan(costs._replace(tokens=len(chosen)))
         return _Run(job, backend, plan, chosen).forward(needs, goal)
 
 
@@ -76,7 +84,7 @@ def backward(
 ) -> Gradients:
     """The gradients for any slopes, from the kept blocks or from logits computed again."""
     with on_device(job.student.inputs):
-        run = _Run(job, backend_for(job), outcome.plan, outcome.chosen)
+        run = _Run(job, backend_for(job), outcome.plan, outcome.chosen, outcome.clean)
         stats = take(outcome.stats, outcome.chosen)
         slopes = take(mapped(slopes, Tensor.contiguous), outcome.chosen)
         return run.backward(needs, stats, slopes, outcome.kept, unscaled)
@@ -95,12 +103,6 @@ def rescale(job: Job, streamed: Gradients, factor: Tensor) -> Gradients:
                 backend.scale_rows(gradient.view(-1, width), factor, out.view(-1, width))
             scaled.append(out)
     return tuple(scaled)
-
-
-def _drops_masked(job: Job) -> bool:
-    if job.rows.live is None or job.student.weight is None or not job.options.skip_masked:
-        return False
-    return not (job.rows.live.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _log(job: Job, backend: Backend, costs: Costs, plan: Plan) -> None:
@@ -122,14 +124,17 @@ def _log(job: Job, backend: Backend, costs: Costs, plan: Plan) -> None:
 class _Run:
     """One pass of a job over its chosen tokens."""
 
-    def __init__(self, job: Job, backend: Backend, plan: Plan, chosen: Tensor | None) -> None:
+    def __init__(
+        self, job: Job, backend: Backend, plan: Plan, chosen: Tensor | None, clean: bool = False
+    ) -> None:
+        self.clean = clean
         self.job, self.backend, self.plan, self.chosen = job, backend, plan, chosen
         self.tokens = job.tokens if chosen is None else len(chosen)
         self.rows = job.rows if chosen is None else take(job.rows._replace(live=None), chosen)
         self.classes = job.student.classes
         self.readers = [Reader(side, chosen, backend, plan.tile) for side in job.sides]
 
-    def forward(self, needs: Needs, goal: Goal | None) -> Outcome:
+    def forward(self, needs: Needs, goal: Goal | None, bet: Bet | None = None) -> Outcome:
         job, plan, shard = self.job, self.plan, self.job.student.shard
         stats = empty_stats(job, self.tokens)
         keep, stream = plan.schedule == "keep", plan.schedule == "stream"
@@ -139,12 +144,14 @@ class _Run:
         if stream and goal is None:
             goal = unit_goal(job)
 
-        classes = slice(0, self.classes)
+        classes, wanted = slice(0, self.classes), None if bet is None else bet.holds
         for tokens in cut(self.tokens, plan.rows):
             rows, part = self._take(self.rows, tokens), self._take(stats, tokens)
-            chunks = [reader.chunk(tokens, rows.live) for reader in self.readers]
-            blocks = self._views(forms, buffers, tokens, classes, whole=keep)
+            chunks = self._chunks(tokens, rows.live if keep or stream else None)
+            blocks = self._views(forms, buffers, tokens, classes, keep, wanted)
             blocks = self._fill(blocks, chunks, rows, part, measure=True)
+            if bet is not None and not tokens.start:
+                self._settle(bet)
             # Slopes that are known beforehand let one sweep both measure and differentiate.
             at_once = sink is not None and goal is not None and goal.is_linear and not shard
             if not at_once:
@@ -162,7 +169,7 @@ class _Run:
         kept = tuple(buffers) if keep else ()
         buffers.clear()
         streamed = () if sink is None else sink.finish()
-        return Outcome(self._spread(stats), plan, self.chosen, kept, streamed)
+        return Outcome(self._spread(stats), plan, self.chosen, kept, streamed, self.clean)
 
     def backward(
         self, needs: Needs, stats: Stats, slopes: Stats, kept: tuple, unscaled: bool
@@ -185,11 +192,20 @@ class _Run:
 
         for tokens in cut(self.tokens, plan.backward_rows):
             rows = self._take(self.rows, tokens)
-            chunks = [reader.chunk(tokens, rows.live) for reader in self.readers]
+            chunks = self._chunks(tokens, rows.live)
             sink.add(tokens, chunks[0], pieces(tokens, rows, chunks))
             del chunks
         buffers.clear()
         return sink.finish()
+
+    def _settle(self, bet: Bet) -> None:
+        count = bet.live_count()
+        if count < bet.least:
+            raise _LostBetError
+        self.clean = count == self.tokens
+
+    def _chunks(self, tokens: slice, live: Tensor | None) -> list[Source]:
+        return [reader.chunk(tokens, None if self.clean else live) for reader in self.readers]
 
     def _take(self, table: PerToken, tokens: slice) -> PerToken:
         return table if tokens.stop - tokens.start == self.tokens else take(table, tokens)
@@ -209,12 +225,18 @@ class _Run:
         return HeadGradient(student, needs, self.chosen, self.backend, self.plan, unscaled)
 
     def _views(
-        self, forms: list[Form], buffers: list, tokens: slice, classes: slice, whole: bool
+        self,
+        forms: list[Form],
+        buffers: list,
+        tokens: slice,
+        classes: slice,
+        whole: bool,
+        wanted: Tensor | None = None,
     ) -> list[Block]:
         """Each side's block, at its place in a buffer for everything, or in one that is reused."""
         place = Buffer.window if whole else Buffer.corner
         return [
-            reader.view(form, tokens, classes, buffer and place(buffer, tokens, classes))
+            reader.view(form, tokens, classes, buffer and place(buffer, tokens, classes), wanted)
             for reader, form, buffer in zip(self.readers, forms, buffers, strict=True)
         ]
 
@@ -249,7 +271,7 @@ class _Run:
         measure: bool,
         slopes: Stats | None = None,
         out: Block | None = None,
-    ) -> Tensor | None:
+    ) -> Factors | None:
         """Hand the blocks to the backend, in strips if it makes temporaries. See its `sweep`."""
         block, divergence = blocks[0], self.job.divergence
         if not block.classes:

@@ -36,17 +36,17 @@ def largest(job: Job, count: int) -> tuple[Tensor, Tensor]:
 @torch.no_grad()
 def _draw(job: Job, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
     backend, student = backend_for(job), job.student
-    drawn = student.inputs.new_zeros(job.tokens, dtype=torch.int64)
+    drawn = student.inputs.new_empty(job.tokens, dtype=torch.int64)
     stats = empty_stats(job._replace(reported=("logprob",)), job.tokens)
     if student.shard is not None:
         # Ranks that are seeded alike must still draw independently, and stay in step afterwards.
         seed = int(torch.randint(2**62, (), generator=generator, device=drawn.device))
         generator = torch.Generator(drawn.device).manual_seed(seed + student.first)
         parallel.fill_massless(stats)
+        drawn.zero_()
     with on_device(drawn):
         for tokens, block, rows in _blocks(job, in_strips=backend.temporaries(False) > 0):
-            drawn[tokens] = backend.draw(block, rows, generator) + block.first
-            backend.sweep(block, rows._replace(target=drawn[tokens]), take(stats, tokens), True)
+            backend.draw(block, rows._replace(target=drawn[tokens]), take(stats, tokens), generator)
     if student.shard is None:
         return drawn, stats.logprob
     noise = -torch.empty_like(stats.shift).exponential_(generator=generator).clamp(min=2**-64).log()

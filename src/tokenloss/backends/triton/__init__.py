@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import Block, Rows, Source, Stats
+from tokenloss.backends.protocol import Block, Factors, Remainder, Rows, Source, Stats
 from tokenloss.backends.triton import compare, draw, project, scale, seal, sweep
 from tokenloss.backends.triton.matmul import Tiling
 from tokenloss.backends.triton.numerics import INTERPRETED
@@ -72,11 +72,13 @@ class TritonBackend:
         measure: bool,
         slopes: Stats | None = None,
         out: Block | None = None,
-    ) -> Tensor | None:
+    ) -> Factors | None:
         if block.form == "exponentials" and slopes is not None:
             return seal.seal(block, rows, stats, slopes)
         sweep.sweep(block, rows, stats, measure, slopes, out)
         return None
 
-    def scale_rows(self, values: Tensor, factor: Tensor, out: Tensor) -> None:
-        scale.scale_rows(values, factor, out, self.cores)
+    def scale_rows(
+        self, values: Tensor, factor: Tensor, out: Tensor, plus: Remainder | None = None
+    ) -> None:
+        scale.scale_rows(values, factor, out, plus, self.cores)

@@ -4,22 +4,25 @@ import triton
 import triton.language as tl
 
 from tokenloss.backends.protocol import Block, Divergence, Rows, Stats
-from tokenloss.backends.triton.numerics import exp
+from tokenloss.backends.triton.numerics import exp, log
 from tokenloss.backends.triton.statistics import blank, is_live, measure_row
 from tokenloss.backends.triton.views import (
     TILE,
+    by_lane,
     chain,
     coldness_of,
+    lane_sum,
+    launch_options,
     read_logits,
     read_values,
     tile_at,
-    tile_lines,
     view_of,
     write,
     write_zeros,
 )
 
-LINES, WARPS = 32, 8
+# See `launch_options`. Two heads' rows are too long for the cache, so many small programs win.
+MEASURED, UNMEASURED = (8, 128), (64, 256, 64)
 NEARLY_CERTAIN = tl.constexpr(-(2.0**-10))
 
 
@@ -47,9 +50,7 @@ def compare(
         GRADIENT=slopes is not None,
         NEW_STUDENT=measure and not block.measured,
         NEW_TEACHER=measure and not teacher.measured,
-        LINES=tile_lines(block.classes, LINES),
-        num_warps=WARPS,
-        enable_fp_fusion=False,  # a logit must round alike wherever it is used
+        **launch_options(block.classes, *(MEASURED if block.form == "offsets" else UNMEASURED)),
     )
 
 
@@ -69,28 +70,31 @@ def _compare(
     NEW_STUDENT: tl.constexpr,
     NEW_TEACHER: tl.constexpr,
     LINES: tl.constexpr,
+    LANES: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     if is_live(rows, row):
         coldness = coldness_of(rows, row)
-        ours = _normalizer(view, rows, stats, row, coldness, NEW_STUDENT, LINES)
+        ours = _normalizer(view, rows, stats, row, coldness, NEW_STUDENT, LINES, LANES)
         theirs = ours
         if KIND != "soft":
-            theirs = _normalizer(teacher, rows, teacher_stats, row, coldness, NEW_TEACHER, LINES)
+            theirs = _normalizer(
+                teacher, rows, teacher_stats, row, coldness, NEW_TEACHER, LINES, LANES
+            )
         known = ours, theirs, coldness, beta
 
         # The forward KL's pulls are `p - q`, which sums to 0, so its gradient need not wait.
         AT_ONCE: tl.constexpr = MEASURE and GRADIENT and KIND == "forward"
         steps = tl.cdiv(view.classes, LINES * TILE)
         if MEASURE:
-            shares, pulls = tl.zeros((LINES, TILE), tl.float32), tl.zeros((LINES, TILE), tl.float32)
+            shares, pulls = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
             for step in range(steps):
                 columns, logits, _, share, pull = _tile(
                     view, teacher, row, step, known, KIND, LINES, ""
                 )
-                shares += tl.where(columns < view.classes, share, 0.0)
+                shares += lane_sum(by_lane(tl.where(columns < view.classes, share, 0.0), LANES))
                 if KIND != "forward":
-                    pulls += tl.where(columns < view.classes, pull, 0.0)
+                    pulls += lane_sum(by_lane(tl.where(columns < view.classes, pull, 0.0), LANES))
                 if AT_ONCE:
                     gradient = tl.load(slopes.divergence + row) * pull
                     write(out, row, columns, chain(view, gradient, logits, coldness))
@@ -121,9 +125,13 @@ def _compare(
 
 
 @triton.jit
-def _normalizer(view, rows, stats, row, coldness, NEW: tl.constexpr, LINES: tl.constexpr):
+def _normalizer(
+    view, rows, stats, row, coldness, NEW: tl.constexpr, LINES: tl.constexpr, LANES: tl.constexpr
+):
     if NEW:
-        shift, log_total, _, _ = measure_row(view, rows, stats, row, coldness, None, LINES, 0)
+        shift, log_total, _, _ = measure_row(
+            view, rows, stats, row, coldness, None, LINES, LANES, 0
+        )
         return shift, log_total
     return tl.load(stats.shift + row), tl.load(stats.log_total + row)
 
@@ -156,8 +164,9 @@ def _tile(
             pull = tl.where(gap > 0, 0.5, tl.where(gap < 0, -0.5, gap)) * p
             share = tl.abs(gap) * 0.5
         else:
-            log_mixture = tl.log(tl.maximum(beta * q + (1 - beta) * p, 1.2e-38))
-            deficit = beta * _less_one(log_q) + (1 - beta) * _less_one(log_p)
+            mixture = tl.fma(beta, q, (1 - beta) * p)
+            log_mixture = log(tl.maximum(mixture, 1.2e-38, tl.PropagateNan.ALL))
+            deficit = tl.fma(beta, _less_one(log_q), (1 - beta) * _less_one(log_p))
             log_mixture = tl.where(near, tl.fma(-0.5 * deficit, deficit, deficit), log_mixture)
             pull = _times((1 - beta) * p, log_p - log_mixture)
             share = _times(beta * q, log_q - log_mixture) + pull
@@ -171,5 +180,5 @@ def _less_one(logprob):
 
 
 @triton.jit
-def _times(mass, log):
-    return tl.where(mass == 0, 0.0, mass * log)
+def _times(mass, nats):
+    return tl.where(mass == 0, 0.0, mass * nats)

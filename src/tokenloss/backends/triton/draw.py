@@ -7,37 +7,30 @@ round picks a place in the stack by its total mass, and the second picks among t
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from tokenloss.backends import protocol
-from tokenloss.backends.protocol import Block, Rows
+from tokenloss.backends.protocol import Block, Rows, Stats
 from tokenloss.backends.triton.numerics import INF, LOWEST, exp, log1p
+from tokenloss.backends.triton.statistics import measure_row
 from tokenloss.backends.triton.views import (
     TILE,
     coldness_of,
+    launch_options,
     read_logits,
     tile_at,
-    tile_lines,
     view_of,
 )
 
 
-def draw(block: Block, rows: Rows, generator: torch.Generator | None) -> Tensor:
-    values = block.values
-    drawn = values.new_empty(
-        len(values if block.places is None else block.places), dtype=torch.int64
-    )
-    seed = torch.randint(2**62, (1,), generator=generator, device=values.device)
-    lines = tile_lines(block.classes, 64)
-    steps = triton.next_power_of_2(-(-block.classes // (lines * protocol.TILE)))
-    _draw[(len(drawn),)](
-        view_of(block), rows, seed, drawn, lines, steps, num_warps=16, enable_fp_fusion=False
-    )
-    return drawn
+def draw(block: Block, rows: Rows, stats: Stats, generator: torch.Generator | None) -> None:
+    seed = torch.randint(2**62, (1,), generator=generator, device=block.values.device)
+    options = launch_options(block.classes, 64, 512)
+    steps = triton.next_power_of_2(-(-block.classes // (options["LINES"] * protocol.TILE)))
+    _draw[(len(rows.target),)](view_of(block), rows, stats, seed, STEPS=steps, **options)
 
 
 @triton.jit
-def _draw(view, rows, seed, drawn, LINES: tl.constexpr, STEPS: tl.constexpr):
+def _draw(view, rows, stats, seed, LINES: tl.constexpr, LANES: tl.constexpr, STEPS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     coldness, key = coldness_of(rows, row), tl.load(seed)
     masses, top = tl.zeros((LINES, TILE), tl.float32), tl.full((), LOWEST, tl.float32)
@@ -51,7 +44,9 @@ def _draw(view, rows, seed, drawn, LINES: tl.constexpr, STEPS: tl.constexpr):
 
     columns = place + tl.arange(0, STEPS) * (LINES * TILE)
     column = _choose(exp(_read(view, row, columns, coldness) - top), columns, key, 1)
-    tl.store(drawn + row, tl.minimum(column, view.classes - 1))
+    tl.store(rows.target + row, view.first + tl.minimum(column, view.classes - 1))
+    tl.debug_barrier()
+    measure_row(view, rows, stats, row, coldness, None, LINES, LANES, 0)
 
 
 @triton.jit

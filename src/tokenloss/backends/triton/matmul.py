@@ -54,6 +54,11 @@ def rank_of(head: Source) -> int:
     return 0 if head.u is None else head.u.shape[1]
 
 
+def _stages_beside_low_rank(width: int, tiling: Tiling) -> int:
+    """Its operands need shared memory too, and Triton stages them if the loop has one step."""
+    return tiling.stages - 1 if width > tiling.depth else 1
+
+
 def matmul(
     head: Source,
     rows: Rows,
@@ -83,6 +88,7 @@ def matmul(
         shifts,
         partials,
         span,
+        block.wanted,
         int(redo),
         tokens,
         WIDTH=width,
@@ -94,7 +100,7 @@ def matmul(
         DEPTH=tiling.depth,
         GROUP=tiling.group,
         num_warps=tiling.warps,
-        num_stages=tiling.stages - (head.u is not None),  # its operands need shared memory too
+        num_stages=tiling.stages if head.u is None else _stages_beside_low_rank(width, tiling),
         enable_fp_fusion=False,  # so that every variant rounds alike
     )
 
@@ -111,6 +117,7 @@ def _matmul(
     shifts,
     partials,
     span,
+    wanted,
     redo,
     tokens,
     WIDTH: tl.constexpr,
@@ -126,6 +133,8 @@ def _matmul(
     if span is not None:
         begin = tl.where(redo != 0, tokens - tl.load(span), 0)
         end = tl.where(redo != 0, tl.load(span + 1), tokens)
+    if wanted is not None:
+        end = tl.where(tl.load(wanted), end, 0)
     begin = begin // ROWS
     down, across = tl.maximum(tl.cdiv(end, ROWS) - begin, 0), tl.cdiv(view.classes, TILES * TILE)
 
@@ -231,8 +240,8 @@ def _epilogue(logits, left, out, shifts, shared, FORM: tl.constexpr, RAGGED: tl.
             out.store([top_row, left], narrow(masses, tl.bfloat16))
     if partials.sums is not None:
         if rows.target is None:
-            tied = logits == top[:, None]
-            others = tl.sum(tl.where(tied, 0.0, masses), 1) + (tl.sum(tied.to(tl.float32), 1) - 1)
+            lesser = tl.sum(tl.where(logits == top[:, None], 0.0, masses), 1)
+            others = lesser + tl.floor(tl.sum(masses, 1) - lesser - 0.5)  # and all tops but one
             tl.store(partials.sums + at, others, stored)
         else:
             tl.store(partials.sums + at, tl.sum(masses, 1), stored)

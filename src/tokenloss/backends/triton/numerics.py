@@ -1,9 +1,11 @@
 """Elementary functions for the kernels, which run on every target and in the interpreter."""
 
+import torch
 import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+ON_NVIDIA = tl.constexpr(torch.version.hip is None and not INTERPRETED)
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
@@ -14,6 +16,15 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)
 def exp(x):
     # exp2 flushes denormals, and so is one instruction where tl.exp is four.
     return tl.exp2(x * LOG2E)
+
+
+@triton.jit
+def log(x):
+    """Within 2e-7 of the truth, or a rounding. On NVIDIA's cards `tl.log` is far slower."""
+    if ON_NVIDIA:
+        code: tl.constexpr = "lg2.approx.ftz.f32 $0, $1;"
+        return tl.inline_asm_elementwise(code, "=r,r", [x], tl.float32, True, 1) * LN2
+    return tl.log(x)
 
 
 @triton.jit

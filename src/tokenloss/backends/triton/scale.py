@@ -4,10 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tokenloss.backends.protocol import Remainder
 from tokenloss.backends.triton.numerics import narrow
 
 
-def scale_rows(values: Tensor, factor: Tensor, out: Tensor, cores: int) -> None:
+def scale_rows(
+    values: Tensor, factor: Tensor, out: Tensor, plus: Remainder | None, cores: int
+) -> None:
     """`out` is contiguous. In place, a lone factor of 1 is seen on the device and costs nothing."""
     rows, width = values.shape
     if not rows:
@@ -19,8 +22,12 @@ def scale_rows(values: Tensor, factor: Tensor, out: Tensor, cores: int) -> None:
         values.stride(0),
         factor,
         out,
+        plus,
+        plus and plus.table.shape[0],
+        plus and plus.table.stride(0),
         rows,
         width,
+        PLUS=plus is not None,
         PER_ROW=factor.dim() > 0,
         IN_PLACE=out.data_ptr() == values.data_ptr(),
         LINES=lines,
@@ -34,8 +41,12 @@ def _scale(
     stride,
     factors,
     out,
+    plus,
+    classes,
+    table_stride,
     rows,
     width,
+    PLUS: tl.constexpr,
     PER_ROW: tl.constexpr,
     IN_PLACE: tl.constexpr,
     LINES: tl.constexpr,
@@ -51,4 +62,9 @@ def _scale(
         inside = (row < rows) & (column < width)
         factor = tl.load(factors + row, row < rows) if PER_ROW else tl.load(factors)
         scaled = tl.load(values + row * stride + column, inside).to(tl.float32) * factor
+        if PLUS:
+            place = tl.load(plus.target + row, row < rows) - plus.first
+            here = inside & (place >= 0) & (place < classes)
+            addend = tl.load(plus.table + place * table_stride + column, here, 0.0).to(tl.float32)
+            scaled += tl.load(plus.amount + row, row < rows) * addend
         tl.store(out + row * width + column, narrow(scaled, out.dtype.element_ty), inside)

@@ -7,26 +7,26 @@ entry is set to its own gradient over that factor, and the matmuls that follow a
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from tokenloss.backends.protocol import Block, Rows, Stats
+from tokenloss.backends.protocol import Block, Factors, Remainder, Rows, Stats
 from tokenloss.backends.triton.numerics import exp, expm1, narrow
 from tokenloss.backends.triton.project import SAFE_RANGE
 from tokenloss.backends.triton.statistics import get, is_live
 from tokenloss.backends.triton.views import address, chain, coldness_of, column_of, view_of
 
 
-def seal(block: Block, rows: Rows, stats: Stats, slopes: Stats) -> Tensor:
-    """Returns the factors. It does not read the block, so it may run again with other slopes."""
-    factors = torch.empty_like(stats.shift)
-    _seal[(len(factors),)](view_of(block), rows, stats, slopes, factors, num_warps=1)
-    return factors
+def seal(block: Block, rows: Rows, stats: Stats, slopes: Stats) -> Factors:
+    """It does not read the block, so it may run again with other slopes."""
+    by_class, by_token, remainder = (torch.empty_like(stats.shift) for _ in range(3))
+    arguments = view_of(block), rows, stats, slopes, by_class, by_token, remainder
+    _seal[(len(remainder),)](*arguments, num_warps=1)
+    return Factors(by_class, by_token, Remainder(remainder, rows.target))
 
 
 @triton.jit
-def _seal(view, rows, stats, slopes, factors):
+def _seal(view, rows, stats, slopes, by_class, by_token, remainders):
     row = tl.program_id(0).to(tl.int64)
-    factor = 0.0
+    factor, stretched, remainder = 0.0, 0.0, 0.0
     if is_live(rows, row):
         logprob, log_total = tl.load(stats.logprob + row), tl.load(stats.log_total + row)
         target_slope, total_slope = get(slopes.logprob, row), get(slopes.logsumexp, row)
@@ -42,10 +42,12 @@ def _seal(view, rows, stats, slopes, factors):
         least = tl.abs(entry) * 2.0**-24 * exp(-tl.minimum(log_total, SAFE_RANGE))
         factor = tl.where(tl.abs(factor) < least, least, factor)
         stored = narrow(tl.where(factor == 0, 0.0, entry / factor), tl.bfloat16)
-        # Where the target's entry outweighs the others, let them bear its rounding.
         outweighs = tl.abs(entry) >= 0.5 * tl.abs(common * expm1(logprob))
         rounded = stored.to(tl.float32)
-        factor = tl.where(outweighs & (tl.abs(rounded) > 1e-30), entry / rounded, factor)
+        stretched = tl.where(outweighs & (tl.abs(rounded) > 1e-30), entry / rounded, factor)
+        remainder = entry - rounded * factor
         column = column_of(view, tl.load(rows.target + row))
         tl.store(address(view, row, column), stored, column < view.classes)
-    tl.store(factors + row, factor)
+    tl.store(by_class + row, stretched)
+    tl.store(by_token + row, factor)
+    tl.store(remainders + row, remainder)

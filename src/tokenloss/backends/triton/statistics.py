@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 
 from tokenloss.backends.triton.numerics import INF, LOWEST, exp, finite_gap, log1p
-from tokenloss.backends.triton.views import TILE, column_of, read_logits, tile_at
+from tokenloss.backends.triton.views import (
+    TILE,
+    by_lane,
+    column_of,
+    lane_max,
+    lane_sum,
+    read_logits,
+    tile_at,
+)
 
 
 @triton.jit
@@ -73,51 +81,89 @@ def finish(view, rows, stats, row, picked, shift, others, moment, valid):
 
 
 @triton.jit
-def measure_row(view, rows, stats, row, coldness, ids, LINES: tl.constexpr, IDS: tl.constexpr):
-    """One sweep with a running maximum. Returns shift, log_total, logprob and the last tile."""
-    picked = -INF
+def _keep_only(logits, kept):
+    tl.debug_barrier()  # keeps the caller's branch a branch; as a select, every tile would pay
+    return tl.where(kept, logits, -INF)
+
+
+@triton.jit
+def measure_row(
+    view,
+    rows,
+    stats,
+    row,
+    coldness,
+    ids,
+    LINES: tl.constexpr,
+    LANES: tl.constexpr,
+    IDS: tl.constexpr,
+):
+    """One sweep. Returns the row's shift, log_total and logprob, and its last tile of logits.
+
+    Each thread keeps a running maximum and sums of its own, so that none waits for another.
+    """
+    target = -1
     if rows.target is not None:
         target = column_of(view, tl.load(rows.target + row))
-        picked = read_logits(view, row, target, target // TILE, coldness, "")
-        picked = tl.where(target < view.classes, picked, -INF)
-
-    top, rest, moment = tl.full((), LOWEST, tl.float32), tl.zeros((), tl.float64), 0.0
-    total, weighted, best_logit, best = 0.0, 0.0, -INF, 0
-    logits = tl.zeros((LINES, TILE), tl.float32)
-    for step in range(tl.cdiv(view.classes, LINES * TILE)):
+    zeros = tl.zeros((LANES,), tl.float32)
+    tops, rests, peaks, moments = zeros + LOWEST, zeros, zeros, zeros
+    totals, weighted, best_logits, bests = zeros, zeros, zeros - INF, zeros.to(tl.int32)
+    logits, steps = tl.zeros((LINES, TILE), tl.float32), tl.cdiv(view.classes, LINES * TILE)
+    for step in range(steps):
         columns, lines = tile_at(step, LINES)
         logits = read_logits(view, row, columns, lines, coldness, "")
-        summed = columns < view.classes
+        inside = columns < view.classes
         if stats.mean_logit is not None:
-            total += tl.sum(tl.where(summed, logits, 0.0))
+            totals += lane_sum(by_lane(tl.where(inside, logits, 0.0), LANES))
         if stats.weighted_logit is not None:
-            weights = tl.load(view.class_weight + columns, summed, 0.0)
-            weighted += tl.sum(tl.where(summed, logits, 0.0) * weights)
+            weights = tl.load(view.class_weight + columns, inside, 0.0)
+            weighted += lane_sum(by_lane(tl.where(inside, logits, 0.0) * weights, LANES))
+        if step == steps - 1:
+            logits = _keep_only(logits, inside)
         if stats.argmax is not None:
-            tile_best = tl.max(tl.where(summed, logits, -INF))
-            first = tl.min(tl.where(summed & (logits == tile_best), columns, view.classes - 1))
-            best = tl.where(tile_best > best_logit, first, best)
-            best_logit = tl.maximum(tile_best, best_logit)
-        if rows.target is not None:
-            summed &= columns != target
+            best_logit = lane_max(by_lane(logits, LANES))
+            is_best = by_lane(logits, LANES) == best_logit[None, :, None]
+            first = -lane_max(-tl.where(is_best, by_lane(columns, LANES), view.classes))
+            bests = tl.where(best_logit > best_logits, first, bests)
+            best_logits = tl.maximum(best_logit, best_logits)
+        if rows.target is not None and step == target // (LINES * TILE):
+            logits = _keep_only(logits, columns != target)
         if IDS:
-            words = tl.load(ids.bits + row * ids.words + (columns >> 5), columns < view.classes, 0)
-            summed &= ((words >> (columns & 31)) & 1) == 0
-        logits = tl.where(summed, logits, -INF)
-        new_top = tl.maximum(top, tl.max(logits))
-        masses, decay = exp(logits - new_top), exp(top - new_top)
+            words = tl.load(ids.bits + row * ids.words + (columns >> 5), inside, 0)
+            logits = tl.where(((words >> (columns & 31)) & 1) == 0, logits, -INF)
+
+        new_tops = tl.maximum(tops, lane_max(by_lane(logits, LANES)))
+        gaps, decay = by_lane(logits, LANES) - new_tops[None, :, None], exp(tops - new_tops)
+        masses = exp(gaps)
         if stats.entropy is not None:
-            moment = decay * (moment + rest.to(tl.float32) * finite_gap(top - new_top))
-            moment += tl.sum(masses * finite_gap(logits - new_top))
-        top, rest = new_top, rest * decay
-        if rows.target is None:  # the largest, of mass 1, is then the one to sum apart
-            rest += tl.sum((logits == top).to(tl.float32))
-            masses = tl.where(logits == top, 0.0, masses)
-        rest += tl.sum(masses)
-    put(stats.mean_logit, row, total / view.vocab)
-    put(stats.weighted_logit, row, weighted / view.vocab)
-    put(stats.argmax, row, view.first + best)
-    put(stats.top, row, best_logit)
+            moments = decay * (moments + (rests + peaks) * finite_gap(tops - new_tops))
+            moments += lane_sum(masses * finite_gap(gaps))
+        if rows.target is None:  # the largest, of mass 1, are then the ones to count apart
+            lesser, dethroned = lane_sum(tl.where(gaps == 0, 0.0, masses)), new_tops > tops
+            rests = tl.where(dethroned, rests + peaks, rests) * decay + lesser
+            peaks = tl.where(dethroned, 0.0, peaks) + tl.floor(lane_sum(masses) - lesser + 0.5)
+        else:
+            rests = rests * decay + lane_sum(masses)
+        tops = new_tops
+
+    picked = -INF
+    if rows.target is not None:
+        picked = read_logits(view, row, target, target // TILE, coldness, "")
+        picked = tl.where(target < view.classes, picked, -INF)
+    top, moment = tl.max(tops), 0.0
+    decay = exp(tops - top)
+    rest = tl.sum((rests.to(tl.float64) + peaks) * decay)
+    if stats.entropy is not None:
+        moment = tl.sum(decay * (moments + (rests + peaks) * finite_gap(tops - top)))
+    if stats.mean_logit is not None:
+        tl.store(stats.mean_logit + row, tl.sum(totals) / view.vocab)
+    if stats.weighted_logit is not None:
+        tl.store(stats.weighted_logit + row, tl.sum(weighted) / view.vocab)
+    if stats.argmax is not None:
+        best_logit = tl.max(best_logits)
+        best = tl.min(tl.where(best_logits == best_logit, bests, view.classes - 1))
+        tl.store(stats.argmax + row, view.first + best)
+        put(stats.top, row, best_logit)
 
     shift, valid = tl.maximum(top, picked), True
     if IDS:

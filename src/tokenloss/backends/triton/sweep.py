@@ -16,15 +16,17 @@ from tokenloss.backends.triton.views import (
     chain,
     coldness_of,
     column_of,
+    launch_options,
     read_logits,
     tile_at,
-    tile_lines,
     view_of,
     write,
     write_zeros,
 )
 
-LINES, WARPS = 64, 8
+# Lines, lanes and registers. A long row that is read twice gets a core to itself, so that few rows
+# share the cache.
+ONE_READ, SHORT_ROW, LONG_ROW = (64, 256, 64), (64, 256, 64), (256, 1024, 64)
 
 
 class _Ids(NamedTuple):
@@ -40,6 +42,9 @@ def sweep(
     if rows.ids is not None:
         bits = _bitmap(rows.ids - block.first, block.classes) if measure else None
         ids = _Ids(rows.ids.shape[1], bits, None if bits is None else bits.shape[1])
+    layout = ONE_READ
+    if measure and slopes is not None:
+        layout = LONG_ROW if block.classes * block.values.element_size() > 2**17 else SHORT_ROW
     _sweep[(len(stats.shift),)](
         view_of(block),
         rows,
@@ -49,10 +54,8 @@ def sweep(
         ids,
         MEASURE=measure,
         GRADIENT=slopes is not None,
-        LINES=tile_lines(block.classes, LINES),
         IDS=triton.next_power_of_2(ids.size) if ids else 0,
-        num_warps=WARPS,
-        enable_fp_fusion=False,  # a logit must round alike wherever it is used
+        **launch_options(block.classes, *layout),
     )
 
 
@@ -74,6 +77,7 @@ def _sweep(
     MEASURE: tl.constexpr,
     GRADIENT: tl.constexpr,
     LINES: tl.constexpr,
+    LANES: tl.constexpr,
     IDS: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
@@ -81,7 +85,7 @@ def _sweep(
         coldness = coldness_of(rows, row)
         if MEASURE:
             shift, log_total, logprob, logits = measure_row(
-                view, rows, stats, row, coldness, ids, LINES, IDS
+                view, rows, stats, row, coldness, ids, LINES, LANES, IDS
             )
         else:
             shift, log_total = tl.load(stats.shift + row), tl.load(stats.log_total + row)

@@ -1,13 +1,13 @@
 """How kernels see a block: its description, and reading and writing a tile of one row."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tokenloss.backends import protocol
-from tokenloss.backends.triton.numerics import narrow, tanh
+from tokenloss.backends.triton.numerics import ON_NVIDIA, narrow, tanh
 
 TILE = tl.constexpr(protocol.TILE)
 
@@ -19,6 +19,7 @@ class View(NamedTuple):
     row_stride: int
     column_stride: int
     width: int
+    padded: int | None  # 1 if it is wider than its classes
     places: Tensor | None
     tops: Tensor | None
     tops_stride: int | None
@@ -38,6 +39,7 @@ def view_of(block: protocol.Block) -> View:
         values.stride(0),
         values.stride(1),
         values.shape[1],
+        1 if values.shape[1] > block.classes else None,
         block.places,
         tops,
         None if tops is None else tops.stride(0),
@@ -51,9 +53,14 @@ def view_of(block: protocol.Block) -> View:
     )
 
 
-def tile_lines(classes: int, most: int) -> int:
-    """A row is walked in tiles of shape `[lines, TILE]`."""
-    return min(most, max(4, 1 << ((classes - 1) // protocol.TILE).bit_length()))
+def launch_options(classes: int, lines: int, lanes: int, registers: int = 0) -> dict[str, Any]:
+    """For a kernel in which up to `lanes` threads walk a row in tiles of up to `[lines, TILE]`."""
+    lines = min(lines, max(4, 1 << ((classes - 1) // protocol.TILE).bit_length()))
+    lanes = min(lanes, lines * protocol.TILE // 8)
+    options = {"LINES": lines, "LANES": lanes, "num_warps": lanes // (32 if ON_NVIDIA else 64)}
+    if registers and ON_NVIDIA:
+        options["maxnreg"] = registers
+    return options | {"enable_fp_fusion": False}  # a logit must round alike wherever it is used
 
 
 @triton.jit
@@ -61,6 +68,22 @@ def tile_at(step, LINES: tl.constexpr):
     """A tile's columns, and the line of the row on which each stands."""
     lines = step * LINES + tl.arange(0, LINES)[:, None]
     return lines * TILE + tl.arange(0, TILE)[None, :], lines
+
+
+@triton.jit
+def by_lane(tile, LANES: tl.constexpr):
+    """A tile as `[runs, LANES, 8]`. Axes 0 and 2 then lie within a thread, and reduce for free."""
+    return tile.reshape(tile.numel // (LANES * 8), LANES, 8)
+
+
+@triton.jit
+def lane_sum(values):
+    return tl.sum(tl.sum(values, 0), 1)
+
+
+@triton.jit
+def lane_max(values):
+    return tl.max(tl.max(values, 0), 1)
 
 
 @triton.jit
@@ -125,7 +148,9 @@ def chain(view, gradient, logits, coldness):
 @triton.jit
 def write(out, row, columns, gradient):
     """Store a tile of the gradient, with zeros for the padding."""
-    gradient = narrow(tl.where(columns < out.classes, gradient, 0.0), out.data.dtype.element_ty)
+    if out.padded is not None:
+        gradient = tl.where(columns < out.classes, gradient, 0.0)
+    gradient = narrow(gradient, out.data.dtype.element_ty)
     tl.store(
         address(out, row, columns), gradient, columns < out.width, eviction_policy="evict_first"
     )

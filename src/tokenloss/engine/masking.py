@@ -1,0 +1,33 @@
+"""Whether to leave masked tokens out of the matmuls, settled without leaving the GPU idle."""
+
+import torch
+from torch import Tensor
+
+from tokenloss.engine.job import Job
+
+
+def may_drop_masked(job: Job) -> bool:
+    if job.rows.live is None or job.student.weight is None or not job.options.skip_masked:
+        return False
+    return not (job.rows.live.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+class Bet:
+    """That so few tokens are masked that gathering the others would cost more than it saves.
+
+    Reading a count drains the device's queue, and the device then idles until the next launch. So
+    the first fused matmul is queued before the read. It does nothing if the bet is lost.
+    """
+
+    def __init__(self, live: Tensor) -> None:
+        count = live.sum()
+        self.least = len(live) - len(live) // 64
+        self.holds = count >= self.least
+        self._count = count.to("cpu", non_blocking=True)
+        self._arrival = torch.cuda.current_stream().record_event() if live.is_cuda else None
+
+    def live_count(self) -> int:
+        """Waits for what was queued before the bet, and not for what came after."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return int(self._count)
