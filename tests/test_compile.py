@@ -41,6 +41,8 @@ LOSSES = {
     "every option": lambda z, y, _: tl.cross_entropy(
         z, y, token_weight=noise(y), return_stats=["entropy"], **EVERYTHING
     )[0],
+    "weighted": lambda z, y, _: tl.cross_entropy(z, y, weight=torch.ones(301, device=y.device)),
+    "normalized": lambda z, y, _: tl.cross_entropy(z, y, normalizer=(y > 9).sum()),
     "logprobs": lambda z, y, _: tl.logprobs(z, y),
     "token_stats": statistics,
     "token_loss": lambda z, y, _: tl.token_loss(z, y, lambda s, x: s.logprob.exp() * x, noise(y))[
@@ -83,6 +85,12 @@ def results(function, args):
     return value, *first
 
 
+def assert_same(compiled, eager):
+    """But for the order of sums: eager code drops masked rows, and a compiler fuses arithmetic."""
+    for ours, theirs in zip(compiled, eager, strict=True):
+        assert (ours - theirs).norm() <= 32 * torch.finfo(torch.float32).eps * theirs.norm()
+
+
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
@@ -98,7 +106,7 @@ def test_equal_to_eager_and_a_new_token_count_recompiles_once(place, name, sourc
     compiled = torch.compile(function, backend=counter, fullgraph=True)
     for length in (7, 9, 12):
         args = arguments(place, source, (3, length))
-        torch.testing.assert_close(results(compiled, args), results(function, args))
+        assert_same(results(compiled, args), results(function, args))
     assert counter.frame_count == 2
 
 
@@ -122,7 +130,7 @@ def test_inductor(place, name):
     )
     compiled = torch.compile(function, fullgraph=True, dynamic=True)
     args = arguments(place)
-    torch.testing.assert_close(results(compiled, args), results(function, args))
+    assert_same(results(compiled, args), results(function, args))
     with torch.no_grad():
         torch.testing.assert_close(compiled(*args), function(*args))
 
@@ -136,7 +144,7 @@ def test_one_graph_serves_token_counts_that_are_kept_and_recomputed(place, monke
     compiled = torch.compile(function, backend=counter, fullgraph=True)
     for length in (5, 7, 13, 6):
         args = arguments(place, tokens=(3, length))
-        torch.testing.assert_close(results(compiled, args), results(function, args))
+        assert_same(results(compiled, args), results(function, args))
     assert counter.frame_count == 2
 
 
@@ -173,3 +181,28 @@ def test_opcheck(place, name, monkeypatch):
     assert recorder.calls
     for operator, args in recorder.calls:
         torch.library.opcheck(operator, args)
+
+
+@pytest.mark.parametrize("source", ["linear", "dense"])
+def test_logits_survive_a_graph_break(place, source):
+    def interrupted(logits, target, _):
+        logits = logits[:, 1:]
+        torch._dynamo.graph_break()
+        return tl.cross_entropy(logits, target[:, 1:])
+
+    function, args = step(interrupted, place.backend), arguments(place, source, (2, 3))
+    assert_same(
+        results(torch.compile(function, backend="aot_eager"), args), results(function, args)
+    )
+
+
+def test_an_objective_may_break_the_graph(place):
+    def objective(stats):
+        torch._dynamo.graph_break()
+        return stats.logprob.exp()
+
+    function = step(lambda z, y, _: tl.token_loss(z, y, objective)[0], place.backend)
+    args = arguments(place, tokens=(2, 3))
+    assert_same(
+        results(torch.compile(function, backend="aot_eager"), args), results(function, args)
+    )

@@ -4,7 +4,7 @@ These are named tuples so that the engine can slice them by token, autograd can 
 Triton kernels can take them whole.
 """
 
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,10 +21,24 @@ Form = Literal["logits", "offsets", "exponentials", "unstored"]
 Slot = Tensor | Any
 """A tensor or None. The job settles which slots are filled, so their readers need not check."""
 
+Kind = TypeVar("Kind", bound=type)
+
 TILE = 128
 """Classes that share one base in a block of offsets."""
 
 
+def traceable(kind: Kind) -> Kind:
+    """Lets what a named tuple's `_replace` returns cross a graph break, which torch 2.11 cannot."""
+
+    def replace(self: Any, **changes: Any) -> Any:
+        return kind(**{**{name: getattr(self, name) for name in fields}, **changes})
+
+    fields = kind._fields  # type: ignore[attr-defined]
+    kind._replace = replace  # type: ignore[attr-defined]
+    return kind
+
+
+@traceable
 class Shard(NamedTuple):
     """This rank's part of a vocabulary that is split over a process group."""
 
@@ -36,6 +50,7 @@ class Shard(NamedTuple):
     vocab: int  # and without it
 
 
+@traceable
 class Source(NamedTuple):
     """The recipe `scale * (inputs @ weight.T + u @ b.T + bias)`, then the softcap.
 
@@ -74,8 +89,9 @@ class Source(NamedTuple):
         return self.inputs, self.weight, self.bias, self.u, self.b
 
     def detach(self, device: torch.device | None = None) -> "Source":
-        leaves = [leaf if leaf is None else leaf.detach().to(device) for leaf in self.leaves]
-        return Source._make([*leaves, *self[len(leaves) :]])
+        fields: list[Any] = [x if x is None else x.detach().to(device) for x in self.leaves]
+        fields += self[len(fields) :]
+        return Source(*fields)
 
     def span(self, block: "Block") -> slice:
         """This rank's rows of the weight that `block` covers."""
@@ -87,6 +103,7 @@ class Source(NamedTuple):
         return self.inputs.shape[-1] if self.weight is None else self.weight.shape[0]
 
 
+@traceable
 class Rows(NamedTuple):
     """What is known of each token beforehand. The target and the ids name distinct classes."""
 
@@ -96,6 +113,7 @@ class Rows(NamedTuple):
     ids: Slot = None  # [tokens, K], -1 for padding
 
 
+@traceable
 class Stats(NamedTuple):
     """A few numbers for each token, or the slopes of a loss with respect to them."""
 

@@ -156,12 +156,12 @@ def _set_aside(saved: list[Tensor], tensor: Tensor) -> Any:
 
 def _replace(kind: type, change: Callable[[Any], Any], tree: Any) -> Any:
     """Nested tuples with each leaf of one kind changed."""
-    leaves = [
-        change(x)
-        if isinstance(x, kind)
-        else _replace(kind, change, x)
-        if isinstance(x, tuple)
-        else x
-        for x in tree
-    ]
-    return tree._make(leaves) if hasattr(tree, "_make") else tuple(leaves)
+    leaves = list(tree)
+    for place, leaf in enumerate(leaves):
+        if leaf is None:
+            continue
+        if isinstance(leaf, tuple):
+            leaves[place] = _replace(kind, change, leaf)
+        elif isinstance(leaf, kind):
+            leaves[place] = change(leaf)
+    return tuple.__new__(type(tree), leaves)

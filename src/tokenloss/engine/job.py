@@ -7,9 +7,10 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import Divergence, Rows, Slot, Source, Stats, precise
+from tokenloss.backends.protocol import Divergence, Rows, Slot, Source, Stats, precise, traceable
 
 
+@traceable
 class Options(NamedTuple):
     """The caller's wishes on how to compute. None of them changes a result."""
 
@@ -20,6 +21,7 @@ class Options(NamedTuple):
     strip_rows: int | None = None  # rows that the PyTorch backend upcasts at a time
 
 
+@traceable
 class Job(NamedTuple):
     """Statistics of some logits. `rows` is flat; the sources keep their token axes."""
 

@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tokenloss.backends.protocol import traceable
 from tokenloss.hf.heads import HeadCall
 
 
+@traceable
 class View(NamedTuple):
     """`scale * z` or `scale * tanh(inner * z)`, for some of the head's tokens and classes.
 

@@ -164,11 +164,12 @@ def policy_loss(
     }
     old, ref, weight = (x if x is None else flat.per_token(name, x) for name, x in optional.items())
 
-    share = mass = None
+    share, divisor = None, flat.divisor(normalizer)
     if aggregate == "sequence":
         share = flat.blank(1 / _sequence_sums(flat.live.to(flat.dtype), flat))
-        mass = _by_sequence(flat.live, flat).any(1).to(flat.dtype)
-    divisor, per_token = flat.divisor(normalizer, mass), (advantage, old, ref, weight, share)
+        if normalizer is None:
+            divisor = _by_sequence(flat.live, flat).any(1).sum().clamp(min=1)
+    per_token = advantage, old, ref, weight, share
     job = flat.job(("logprob", "entropy") if entropy_coef else ("logprob",), ("entropy",))
     if method == "gspo":  # a token's loss depends on its whole sequence, so it cannot stream
         stats = engine.statistics(job)
