@@ -1,0 +1,56 @@
+"""Every kernel on ragged shapes. Short enough to run under NVIDIA's memory checker:
+
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest tests/test_kernel_bounds.py
+"""
+
+import pytest
+import torch
+
+import reference
+import tokenloss
+from reference import HERE, check, make
+
+pytestmark = pytest.mark.gpu
+
+RAGGED = {"dtype": torch.bfloat16, "tokens": (3, 47), "width": 72, "classes": 9_001}
+sources = pytest.mark.parametrize("source", ["linear", "dense"])
+
+
+def test_the_fast_path_with_a_redo():
+    problem = make(HERE, bias=True, rank=5, softcap=30.0, skip_masked=False, **RAGGED)
+    arguments = tokenloss.cross_entropy, reference.cross_entropy, problem, problem.ignoring()
+    check(*arguments, temperature=0.1, return_stats=("entropy", "argmax"))
+
+
+@sources
+def test_statistics_with_ids(source):
+    problem = make(HERE, source, **RAGGED)
+    ids = problem.uniform(-1.9, 9_001, shape=(3, 47, 5)).long()
+    arguments = tokenloss.token_stats, reference.token_stats, problem, problem.ignoring()
+    check(*arguments, stats=("entropy",), ids=ids)
+
+
+@sources
+def test_targets_outside_the_vocabulary(source):
+    problem = make(HERE, source, **RAGGED)
+    target = problem.target.clone()
+    target[:, -1] = torch.tensor([-1, 9_001, 2**40])
+    assert reference.run(tokenloss.cross_entropy, problem, target)["value"].isnan()
+
+
+@sources
+def test_two_distributions(source):
+    def formula(student, teacher):
+        ours, theirs = student.log_softmax(-1), teacher.detach().log_softmax(-1)
+        return (ours.exp() * (ours - theirs)).sum(-1).mean()
+
+    def loss(student, teacher):
+        return tokenloss.kl_divergence(student, teacher, reverse=True)
+
+    check(loss, formula, make(HERE, source, **RAGGED), make(HERE, source, seed=1, **RAGGED))
+
+
+def test_a_draw():
+    logits = make(HERE, "dense", **RAGGED).tensors["logits"].detach()
+    drawn, logprobs = tokenloss.sample(logits)
+    torch.testing.assert_close(logprobs, reference.logprobs(logits, drawn))
