@@ -116,7 +116,7 @@ def count_costs(job: Job, backend: Backend, needs: Needs, candidates: Candidates
             wide_sum = 4 * stored * student.inputs.shape[-1] * (sum_entry < 4)
         if waits_for_scale(job):
             unscaled = wide_sum + 4 * job.tokens * width
-        if device.type != "cuda":  # where `scale_rows` works in pieces
+        if backend.temporaries(False) and device.type != "cuda":  # `scale_rows` works in pieces
             fixed += (classes * needs[1] + job.tokens + 128) * width // 8
 
     return Costs(
