@@ -67,6 +67,8 @@ def run_case(case, shape, arguments):
     device = torch.device(shape.device)
     torch.compiler.reset()  # cases share formulas, and would add up to Dynamo's recompile limit
     problem = case.problem(shape)
+    if case.is_brief and device.type == "cuda":
+        problem.contenders[measure.GRAPHED] = measure.graphed(problem.contenders[OURS])
     contenders = {
         name: call
         for name, call in problem.contenders.items()

@@ -30,6 +30,11 @@ class Case:
     error: dict[str, float] = field(default_factory=dict)
     without: tuple[str, ...] = ()  # peers that would not fit on the card
 
+    @property
+    def is_brief(self):
+        """Whether a call is so short that launching it may take longer than running it."""
+        return self.name.startswith("dense/") or self.shape.tokens <= 512
+
 
 def _cross_entropy(name, shape, ratio, gib=None, **options):
     return Case(f"ce/{name}", shape, partial(problems.cross_entropy, **options), ratio, gib)

@@ -1,5 +1,6 @@
 """Measures one case, and sets the result against its target."""
 
+import functools
 import gc
 import traceback
 
@@ -8,10 +9,11 @@ import torch
 from benchmarks.problems import OURS
 from tokenloss._measure import GIB, ROUND_MS, errors, median_ms, peak_bytes
 
-FLOOR = "floor"
+FLOOR, GRAPHED = "floor", "ours-graphed"
 METHOD = (
     f"After warm-up, contenders take turns in a rotating order; a turn is about {ROUND_MS} ms of "
-    "back-to-back calls, between CUDA events on a GPU. ms is the median over the rounds, and ratio "
+    "back-to-back calls; on a GPU it follows one untimed call, and lies between CUDA events. "
+    "ms is the median over the rounds, and ratio "
     "divides it by the floor's in the same run. gib is the allocator's peak above the inputs, "
     "returned gradients included. Errors are against the plain formula in twice the precision: "
     "mean absolute for the value, relative in norm for gradients."
@@ -36,6 +38,26 @@ def attempt(name, call):
         status = f"raises {type(error).__name__}: {first_line[:160]}"
     release_memory()
     return {"status": status}
+
+
+def graphed(call):
+    """`call` replayed from a CUDA graph, which leaves out the host's time."""
+
+    @functools.cache
+    def capture():
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            call()
+        with torch.cuda.graph(graph, stream=stream):
+            return graph, call()
+
+    def replay():
+        graph, results = capture()
+        graph.replay()
+        return results
+
+    return replay
 
 
 def measure(contenders, floor, exact, device, rounds):

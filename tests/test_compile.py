@@ -206,3 +206,29 @@ def test_an_objective_may_break_the_graph(place):
     assert_same(
         results(torch.compile(function, backend="aot_eager"), args), results(function, args)
     )
+
+
+@pytest.mark.parametrize("option", ["temperature", "normalizer", "kl_coef", "entropy_coef", "clip"])
+def test_a_changing_number_recompiles_once(place, option):
+    def function(hidden, weight, target, number):
+        logits = tl.linear(hidden, weight, backend=place.backend)
+        options = {option: (0.2, number) if option == "clip" else number}
+        old = noise(target) - 5
+        return tl.policy_loss(
+            logits, target, old, old_logprobs=old, ref_logprobs=old, **options
+        ).loss
+
+    counter, args = CompileCounterWithBackend("aot_eager"), arguments(place, tokens=(1, 2))[:3]
+    compiled = torch.compile(function, backend=counter, fullgraph=True)
+    for number in (0.5, 0.7, 1.3, 2.5, 3.1):
+        assert_same(results(compiled, (*args, number)), results(function, (*args, number)))
+    assert counter.frame_count == 2
+
+
+def test_a_seeded_draw_breaks_the_graph_and_repeats(place):
+    def draw(hidden, weight, generator):
+        return tl.sample(tl.linear(hidden, weight, backend=place.backend), generator=generator)
+
+    compiled, head = torch.compile(draw, backend="aot_eager"), arguments(place, tokens=(1, 2))[:2]
+    draws = (each(*head, torch.Generator(place.device).manual_seed(0)) for each in (compiled, draw))
+    torch.testing.assert_close(*draws)

@@ -1,6 +1,7 @@
 """`Head` under DDP, FSDP2 and tensor parallelism, against one float64 process with every batch."""
 
 import contextlib
+import copy
 import itertools
 
 import pytest
@@ -121,6 +122,12 @@ def two_ranks():
         assert_as_good_as_plain(ours, plain, tied)
         assert 0 < gathers <= plain_gathers
 
+    head, labels = fully_shard(Model().head, reshard_after_forward=True), batches(0)[0][0]
+    hidden = torch.ones(*labels.shape, WIDTH, requires_grad=True)
+    head(hidden, lambda logits: tl.logprobs(logits, labels)).mul_(2).sum().backward()
+    expected = 2 * tl.logprobs(Model().head(hidden), labels).sum()
+    torch.testing.assert_close(hidden.grad, torch.autograd.grad(expected, hidden)[0])
+
     with pytest.raises(TypeError, match=r"weight is a DTensor.*tokenloss\.Head"):
         tl.linear(torch.zeros(1, WIDTH), sharded(False, True).head.weight)
 
@@ -136,6 +143,9 @@ def four_ranks():
         with forcing(schedule):
             ours = train(fully_shard(model, mesh=mesh["data"]), fsdp_unsynced, replicas)
         assert_as_good_as_plain(ours, plain, tied=False)
+
+    head = parallelize_module(copy.deepcopy(Model(group=group).head), mesh["classes"], styles[1])
+    torch.testing.assert_close(head(torch.ones(2, WIDTH)), Model().head(torch.ones(2, WIDTH)))
 
     with pytest.raises(ValueError, match=r"placements.*tokenloss\.Head"):
         tl.linear(torch.zeros(1, WIDTH), model.head.weight, group=group)

@@ -112,6 +112,7 @@ def elapsed_ms(call: Call, device: torch.device, repeats: int = 1) -> float:
         return (time.perf_counter() - began) * 1000 / repeats
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda.synchronize(device)
+    call()  # as in training, the timed calls find the device already busy
     start.record()
     for _ in range(repeats):
         call()

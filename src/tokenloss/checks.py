@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -47,6 +48,12 @@ def check_number(
     return number
 
 
+def check_int(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | Integral):
+        raise TypeError(f"{name} must be an int, but is {describe(value)}.")
+    return int(value)
+
+
 def check_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, but is {describe(value)}.")
@@ -76,6 +83,11 @@ def check_constant(name: str, value: Tensor) -> None:
         raise ValueError(f"{name} requires a gradient, but gets none here. Pass {name}.detach().")
 
 
+def is_in_backward() -> bool:
+    """Whether this is the second run of code under activation checkpointing."""
+    return not torch.compiler.is_compiling() and ModuleTracker().is_bw
+
+
 def can_read(tensor: Tensor) -> bool:
     """Whether a check may look at the values. Elsewhere a bad one gives NaN, and costs no wait."""
     return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
@@ -93,9 +105,11 @@ def check_token_index(index: Any, axes: int) -> None:
         return item.dim() if item.dtype in (torch.bool, torch.uint8) else 1
 
     items = index if isinstance(index, tuple) else (index,)
+    if items and items[-1] is ...:  # it stands for the classes, unless no axis is left for it
+        items = items[:-1]
     if any(item is ... for item in items) or sum(consumed(item) for item in items) >= axes:
         last = items[-1]
-        if not (last is ... or (isinstance(last, slice) and last == slice(None))):
+        if not (isinstance(last, slice) and last == slice(None)):
             raise IndexError(
                 f"Only the token axes can be indexed, but {index!r} reaches the classes. "
                 "End the index with ':', or use vocab_size or token_stats(ids=...)."

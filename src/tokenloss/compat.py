@@ -75,8 +75,11 @@ def triton_cross_entropy_forward_backward(
     """
     check_integer("target", target)
     scaled = dense(logits, scale=check_number("logits_scale_factor", logits_scale_factor))
-    ignored = None if ignore_index < 0 else ignore_index
-    tokens = Tokens(scaled, target, mask=target >= 0, ignore_index=ignored)
+    if ignore_index < 0:
+        target, mask, ignore_index = target.long().clamp(min=-1), None, -1
+    else:
+        mask = target >= 0
+    tokens = Tokens(scaled, target, mask=mask, ignore_index=ignore_index)
     rows, goal = max(tokens.count, 1), None
     if isinstance(grad_output, Tensor):
         slope = tokens.constant(-1.0) * grad_output.to(tokens.device).reshape(())

@@ -23,6 +23,12 @@ class _Finished(NamedTuple):
         return self.result
 
 
+class _Options(dict):
+    def __deepcopy__(self, memo: dict) -> "_Options":
+        """Copies of a head share its process group, which cannot be copied."""
+        return _Options(self)
+
+
 class Head(nn.Linear):
     """An `nn.Linear` that takes the options of `linear`.
 
@@ -46,11 +52,12 @@ class Head(nn.Linear):
         **linear_options: Any,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.linear_options = linear_options
+        self.linear_options = _Options(linear_options)
         # Refuse bad options now, not at the first step.
         stand_in = torch.empty(1, 1, device="cpu")
-        if linear_options.get("group") is None:
-            linear(stand_in, stand_in.expand(out_features, 1), **linear_options)
+        if linear_options.get("group") is not None:
+            linear_options |= dict.fromkeys(("group", "shard_sizes", "vocab_size"))
+        linear(stand_in, stand_in.expand(max(out_features, 1), 1), **linear_options)
 
     @classmethod
     def from_linear(cls, module: nn.Linear, **linear_options: Any) -> "Head":
@@ -71,7 +78,15 @@ class Head(nn.Linear):
     def forward(self, input: Tensor, fn: Callable[[Logits], Any] | None = None) -> Any:
         logits = linear(input, self.weight, self.bias, **self.linear_options)
         result = logits.materialize() if fn is None else fn(logits)
-        return _Finished(result) if is_distributed(input) else result
+        if not is_distributed(input):
+            return result
+        if fn is not None or logits.shape[-1] != self.out_features:
+            return _Finished(result)
+        from torch.distributed.tensor import DTensor, Shard
+
+        strides = torch.empty(logits.shape, device="meta").stride()
+        mesh = input.device_mesh  # type: ignore[attr-defined]
+        return DTensor.from_local(result, mesh, [Shard(-1)], shape=logits.shape, stride=strides)
 
     def extra_repr(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.linear_options.items())

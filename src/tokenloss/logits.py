@@ -13,6 +13,7 @@ from tokenloss.checks import (
     check_choice,
     check_floating,
     check_has_classes,
+    check_int,
     check_number,
     check_token_index,
     describe,
@@ -171,6 +172,8 @@ def dense(
 def unwrap(logits: Logits | Tensor, name: str = "logits") -> tuple[Source, Options]:
     """The recipe behind a loss's argument, provided that its inputs are as they were."""
     if not isinstance(logits, Logits):
+        if not isinstance(logits, Tensor) and hasattr(logits, "materialize"):  # those of hf.enable
+            logits = logits.materialize()
         if not isinstance(logits, Tensor):
             raise TypeError(f"{name} must be a tensor or a Logits, but is {describe(logits)}.")
         _check_values(name, logits)
@@ -197,8 +200,7 @@ def _make(source: Source, vocab_size: int | None, options: Options) -> Logits:
     if source.softcap is not None:
         source = source._replace(softcap=check_number("softcap", source.softcap, above=0))
     if vocab_size is not None:
-        if isinstance(vocab_size, bool) or not isinstance(vocab_size, int):
-            raise TypeError(f"vocab_size must be an int or None, but is {describe(vocab_size)}.")
+        vocab_size = check_int("vocab_size", vocab_size)
         if not 0 < vocab_size <= source.vocab:
             raise ValueError(
                 f"vocab_size={vocab_size} must be from 1 to the {source.vocab} stored classes."

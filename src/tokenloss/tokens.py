@@ -1,6 +1,7 @@
 """Which tokens count: targets, masks, shifting and the mean's divisor."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from tokenloss.checks import (
     check_choice,
     check_constant,
     check_has_classes,
+    check_int,
     check_integer,
     check_number,
     check_tensor,
@@ -35,7 +37,7 @@ class Tokens:
         target: Tensor | None = None,
         *,
         mask: Tensor | None = None,
-        ignore_index: int | None = None,
+        ignore_index: int = -100,
         temperature: float | Tensor = 1.0,
         shift: bool = False,
         names: tuple[str, str] = ("logits", "target"),
@@ -85,14 +87,23 @@ class Tokens:
         return values.where(live, bool(fill) if values.dtype == torch.bool else fill)
 
     def constant(self, value: float) -> Tensor:
+        if torch.compiler.is_compiling():
+            return torch.ones(self.count, dtype=self.dtype, device=self.device) * value
         return torch.full((self.count,), value, dtype=self.dtype, device=self.device)
+
+    def number(self, value: float) -> Any:
+        """A number that may change from step to step. Only as a factor does it not recompile."""
+        if torch.compiler.is_compiling():
+            return torch.ones((), dtype=self.dtype, device=self.device) * value
+        return value
 
     def unflatten(self, values: Tensor) -> Tensor:
         """Per-token results in the shape of the token axes."""
         values = values.view((*self.shape, *values.shape[1:]))
-        if not self.shift:
-            return values
-        return values.narrow(len(self.shape) - 1, 0, max(self.shape[-1] - 1, 0)).contiguous()
+        if self.shift:
+            values = values.narrow(len(self.shape) - 1, 0, max(self.shape[-1] - 1, 0))
+        # FSDP loses its hook on a view that is then changed in place.
+        return values.clone() if values.requires_grad else values.contiguous()
 
     def job(
         self,
@@ -138,39 +149,35 @@ class Tokens:
                 raise ValueError(f"normalizer must be one number, but is {describe(normalizer)}.")
             divisor = normalizer.reshape(()).to(self.device, self.dtype)
         elif check_number("normalizer", normalizer, least=0):
-            return normalizer
+            return self.number(normalizer)
         else:
             divisor = torch.zeros((), dtype=self.dtype, device=self.device)
         if self.live is None:
             return divisor if self.count else 1.0
         return divisor.where(self.live.any(), 1)
 
-    def check_classes(self, name: str, classes: Tensor, allowed: Tensor | None, fix: str) -> None:
+    def check_classes(self, name: str, classes: Tensor, allowed: Tensor, fix: str) -> None:
         """Refuse ids outside the vocabulary, except where `allowed`."""
         if not can_read(classes):
             return
-        bad = (classes < 0) | (classes >= self.source.vocab)
-        bad = bad if allowed is None else bad & ~allowed
+        bad = ((classes < 0) | (classes >= self.source.vocab)) & ~allowed
         if bad.any():
             raise ValueError(
                 f"{name} holds {classes[bad][0].item()}, but the classes run from 0 to "
                 f"{self.source.vocab - 1}. {fix}"
             )
 
-    def _target(self, name: str, target: Tensor, ignore_index: int | None) -> Tensor:
+    def _target(self, name: str, target: Tensor, ignore_index: int) -> Tensor:
         check_integer(name, target, " For probabilities, use soft_cross_entropy.")
         if target.shape != self.shape:
             raise ValueError(self._mismatch(name, target))
-        if ignore_index is not None and not isinstance(ignore_index, int):
-            raise TypeError(f"ignore_index must be an int, but is {describe(ignore_index)}.")
-        target = self.flat(name, target.long(), last=ignore_index or 0)
-        if ignore_index is not None:
-            kept = target != ignore_index
-            self.live = kept if self.live is None else self.live & kept
+        ignore_index = check_int("ignore_index", ignore_index)
+        target = self.flat(name, target.long(), last=ignore_index)
+        kept = target != ignore_index
+        self.live = kept if self.live is None else self.live & kept
         if can_read(target):
-            masked = None if self.live is None else ~self.live
             fix = f"Mask such tokens, or give them the ignore_index, {ignore_index}."
-            self.check_classes(name, target, masked, fix)
+            self.check_classes(name, target, ~self.live, fix)
         return target
 
     def _temperature(self, temperature: float | Tensor) -> Tensor | None:

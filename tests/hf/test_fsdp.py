@@ -56,6 +56,22 @@ def compare_layouts():
         assert ours[0].logits is None
         assert_same(ours, run(*case, lambda model: model))
 
+    def untouched_by_verify(model):
+        step(model, batch())
+        before = step(model, batch())[1]
+        copies = {name: gradient.clone() for name, gradient in before.items()}
+        with torch.no_grad():
+            model(**batch())  # leaves FSDP's root gathered
+        assert 0 < hf.verify(model, batch(seed=3)).grad_error < 1e-5
+        for name, parameter in model.named_parameters():
+            assert (parameter.grad - copies[name]).abs().max() == 0
+
+    ddp = torch.nn.parallel.DistributedDataParallel
+    untouched_by_verify(ddp(build(num_hidden_layers=1), gradient_as_bucket_view=True))
+    untouched_by_verify(fully_shard(build(num_hidden_layers=1)))
+    with pytest.raises(TypeError, match="group would"):
+        hf.enable(build(), group=torch.distributed.group.WORLD)
+
     split = {"lm_head": ColwiseParallel(output_layouts=Replicate())}
     model = parallelize_module(build(vocab_size=132), init_device_mesh("cpu", (2,)), split)
     report = hf.verify(model, batch())

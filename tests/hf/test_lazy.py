@@ -1,11 +1,14 @@
 """What a model may do between its head and its loss."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from transformers.modeling_outputs import CausalLMOutput
 
+import tokenloss
 from hf.models import DEVICE, VOCAB, assert_same, batch, our_warnings, step
 from tokenloss import hf
 
@@ -44,6 +47,13 @@ def changed_through_an_alias(z, y):
     return ce(z, y)
 
 
+def measured_without_gradients(z, y):
+    shifted = z[:, :-1] * 2
+    with torch.no_grad():
+        size = ce(shifted, y[:, 1:])
+    return ce(shifted, y[:, 1:]) / size
+
+
 FUSED = {
     "scales around tanh": lambda z, y: ce(3 * (z.mul(2) / 5).tanh().div(0.7), y),
     "bare tanh": lambda z, y: ce(torch.tanh(z), y),
@@ -75,6 +85,8 @@ UNFUSED = {
     "classes in the middle": lambda z, y: F.cross_entropy(z, y.new_ones(2, VOCAB)),
     "view changed in place": changed_through_a_view,
     "alias changed in place": changed_through_an_alias,
+    "no_grad": measured_without_gradients,
+    "our own loss": lambda z, y: tokenloss.cross_entropy(z, y, z_loss=0.1),
     "no loss from the logits": lambda z, y: torch.ones((), requires_grad=True),
 }
 
@@ -93,6 +105,25 @@ def test_other_operations_run_on_real_logits(name):
         ours, gradients = step(hf.enable(Toy(UNFUSED[name])), batch())
     assert len(warnings) == 1
     torch.testing.assert_close((dict(ours), gradients), (dict(stock), stock_gradients))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_logits_that_autograd_cannot_see_are_refused(reentrant):
+    def checkpointed(z, y):
+        return torch.utils.checkpoint.checkpoint(ce, z, y, use_reentrant=reentrant)
+
+    with pytest.raises(RuntimeError, match="checkpoint"):
+        step(hf.enable(Toy(checkpointed)), batch())
+    with our_warnings():
+        ours = step(hf.enable(Toy(lambda z, y: checkpointed(z.clone(), y))), batch())
+    assert_same(ours, step(Toy(checkpointed), batch()))
+
+
+def test_a_plain_dataclass_of_outputs_holds_no_placeholder():
+    output = dataclasses.make_dataclass("Output", ["loss", "logits"])
+    model = Toy(ce)
+    model.forward = lambda **inputs: output(*Toy.forward(model, **inputs).values())
+    assert hf.enable(model)(**batch()).logits is None
 
 
 def test_logits_that_were_kept_past_forward_refuse_to_be_used():

@@ -63,3 +63,27 @@ def test_it_measures_a_wrong_loss(monkeypatch):
 def test_it_needs_labels():
     with pytest.raises(ValueError, match="labels"):
         hf.verify(build(), {"input_ids": batch()["input_ids"]})
+
+
+def test_it_finds_the_model_with_a_head_in_a_wrapper_that_returns_a_bare_loss():
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.decoder = build().model, build()
+
+        def forward(self, **inputs):
+            return self.decoder(**inputs).loss
+
+    report = hf.verify(Wrapper(), batch())
+    assert report.fused
+    assert report.grad_error < 1e-5
+
+
+def test_a_hook_that_changes_the_heads_adapter_is_honoured():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(build(), config)
+    model.get_output_embeddings().lora_B["default"].register_forward_hook(lambda *x: x[2] * 3)
+    report = hf.verify(model, batch())
+    assert "adapter" in report.reason
+    assert report.grad_error < 1e-6

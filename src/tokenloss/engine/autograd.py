@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from tokenloss import parallel
 from tokenloss.backends.protocol import Slot, Source, Stats, precise
@@ -23,6 +24,8 @@ NO_SECOND_ORDER = (
 
 def measure(job: Job, needs: Needs, goal: Goal | None) -> tuple[Stats, Tensor | None]:
     """The job's statistics and, given a goal, the carrier of its gradients."""
+    if any(x is not None and unpack_dual(x).tangent is not None for x in job.student.leaves):
+        raise RuntimeError("Forward-mode derivatives are not supported. Use backward().")
     if not any(needs):
         with torch.no_grad():
             return schedules.forward(job, needs, None).stats, None
@@ -150,6 +153,8 @@ def _with_graph(job: Job, slopes: Stats, given: list[str]) -> Tensor:
 
 
 def _set_aside(saved: list[Tensor], tensor: Tensor) -> Any:
+    if tensor.is_inference():  # such as a teacher's logits, which autograd refuses to save
+        return tensor
     saved.append(tensor)
     return ...
 

@@ -80,7 +80,8 @@ def make_plan(costs: Costs) -> Plan:
     )
     raise ValueError(
         f"memory_budget={costs.budget} bytes is too small for {costs.tokens} tokens and "
-        f"{costs.classes} classes. Give at least {least} bytes ({math.ceil(least / MIB)}MiB)."
+        f"{costs.classes} classes. Give at least {least} bytes; "
+        f"'{math.ceil(least / MIB)}MiB' will do."
     )
 
 

@@ -20,10 +20,12 @@ from tokenloss.engine.schedules import backend_for, empty_stats, on_device
 
 def draw(job: Job, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
     """A class from each token's softmax, and its logprob."""
-    if torch.compiler.is_compiling() and generator is None:
-        # The salt keeps the compiler from merging two draws from the same logits.
-        return _draw_op(torch.rand(()), *pack(job))
-    return _draw(job, generator)
+    if not torch.compiler.is_compiling():
+        return _draw(job, generator)
+    if generator is not None:  # which cannot enter a graph
+        return torch.compiler.disable(_draw)(job, generator)
+    # The salt keeps the compiler from merging two draws from the same logits.
+    return _draw_op(torch.rand(()), *pack(job))
 
 
 def largest(job: Job, count: int) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ class HeadCall:
         self.classes = _layers(head)[-1].out_features
         self.fused, self.expired = False, False
         self._obstacle: str | None = None
-        self._grad_mode = torch.is_grad_enabled()
+        self.grad_mode = torch.is_grad_enabled()
         self._device = hidden.device.type
         self._autocast = torch.is_autocast_enabled(self._device)
         self._autocast_dtype = torch.get_autocast_dtype(self._device)
@@ -40,8 +40,8 @@ class HeadCall:
 
         def innermost(hidden: Tensor) -> Tensor:
             operands = _operands(layers, hidden)
-            if operands is None:
-                self._obstacle = "the head's weight is quantised or split over devices"
+            if isinstance(operands, str):
+                self._obstacle = operands
                 return nn.Linear.forward(layers[-1], hidden)
             logits = tokenloss.linear(hidden, **operands, **{**transform, **self.options})
             loss = tokenloss.cross_entropy(logits, target, **loss_options)
@@ -51,26 +51,29 @@ class HeadCall:
         # A forward hook on the head is handed the loss. One that wanted logits fails or changes it.
         try:
             output = self._as_when_called(lambda hidden: _inside(layers, innermost, hidden))
-        except (IndexError, RuntimeError, ValueError):
+        except (IndexError, RuntimeError, TypeError, ValueError):
             if not losses:
                 raise
             output = None
         if losses and output is losses[0][0] and _version(output) == losses[0][1]:
             self.fused = True
             return output
-        self._obstacle = self._obstacle or "a hook on the head uses the logits"
+        self._obstacle = (
+            self._obstacle or "a hook on the head, perhaps a wrapper's, uses the logits"
+        )
         return None
 
     def _as_when_called(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         autocast = torch.autocast(self._device, self._autocast_dtype, self._autocast)
-        with autocast, torch.set_grad_enabled(self._grad_mode):
+        with autocast, torch.set_grad_enabled(self.grad_mode):
             return function(self.hidden)
 
     def _check_not_expired(self) -> None:
         if self.expired:
             raise RuntimeError(
                 "These logits were never computed, and the forward pass that made them is over. "
-                "To have logits, call the model without labels, or use tokenloss.hf.disable()."
+                "To keep logits, or to checkpoint the loss, call the model without labels, or use "
+                "tokenloss.hf.disable()."
             )
 
 
@@ -124,19 +127,23 @@ def _active_adapters(layer: Any) -> list[str]:
     return [name for name in layer.active_adapters if name in layer.lora_A]
 
 
-def _operands(layers: list[Any], hidden: Tensor) -> dict[str, Any] | None:
-    """The weight, bias and low-rank pair for `linear`, if they are whole and ordinary tensors."""
+def _operands(layers: list[Any], hidden: Tensor) -> dict[str, Any] | str:
+    """The weight, bias and low-rank pair for `linear`, or why it cannot take them."""
     weight, bias = layers[-1].weight, layers[-1].bias
     adapters = [(layer, name) for layer in layers for name in _active_adapters(layer)]
     for matrix in (weight, *(layer.lora_B[name].weight for layer, name in adapters)):
         ordinary = type(matrix) in (Tensor, nn.Parameter) and matrix.is_floating_point()
         if not ordinary or matrix.shape[:-1] != (layers[-1].out_features,):
-            return None
+            return "the head's weight is quantised or split over devices"
     downs, ups = [], []
     for layer, name in adapters:
         down, up, scaling = layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
         inputs = hidden.to(down.weight.dtype) if layer.cast_input_dtype_enabled else hidden
-        downs.append(down(layer.lora_dropout[name](inputs)) * scaling)
+        reduced = down(layer.lora_dropout[name](inputs))
+        version = _version(reduced)
+        if _inside([up], lambda same: same, reduced) is not reduced or _version(reduced) != version:
+            return "a hook on the head's adapter changes what it returns"
+        downs.append(reduced * scaling)
         ups.append(up.weight)
         if up.bias is not None:
             bias = up.bias * scaling if bias is None else bias + up.bias * scaling

@@ -62,12 +62,13 @@ def disable(model: Model) -> Model:
 
 
 def unwrap(model: nn.Module) -> Any:
-    """The transformers model inside PEFT's, DDP's or torch.compile's wrapper."""
+    """The transformers model inside a wrapper, such as PEFT's: the first that has a head."""
     from transformers import PreTrainedModel
 
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    if found := [module for module in modules if isinstance(module, PreTrainedModel)]:
+        with_heads = (each for each in found if each.get_output_embeddings() is not None)
+        return model if model is found[0] else next(with_heads, found[0])
     raise TypeError(
         f"model must be a transformers model or wrap one, but is a {type(model).__name__}. For a "
         "model of your own, use tokenloss.Head."
@@ -193,5 +194,10 @@ def _check_options(options: dict[str, Any]) -> None:
                 f"{name}={options[name]!r} would change the model's loss. Leave it out: enable() "
                 "learns it from the model's own forward."
             )
+    if options.get("group") is not None:
+        raise TypeError(
+            "group would take each rank's whole head for a shard. Leave it out; for a split "
+            "vocabulary, use tokenloss.Head."
+        )
     stand_in = torch.empty(1, 1, device="cpu")
     tokenloss.linear(stand_in, stand_in, **options)

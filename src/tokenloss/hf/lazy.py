@@ -1,5 +1,6 @@
 """What a model holds in place of its logits, and what it may do to them without computing them."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Callable
@@ -42,12 +43,17 @@ class Tape:
         self.steps: list[tuple[int, Callable[[Tensor], Tensor]]] = []
         self.values: list[Tensor] = []
 
+    @property
+    def is_recording(self) -> bool:
+        return not self.values and torch.is_grad_enabled() == self.call.grad_mode
+
     def replay(self, reason: str) -> list[Tensor]:
         """The real tensors. All are made at once, so that a later change in place is faithful."""
         if not self.values:
             self.values.append(self.call.logits(reason))
-            for source, step in self.steps:
-                self.values.append(step(self.values[source]))
+            with torch.set_grad_enabled(self.call.grad_mode):
+                for source, step in self.steps:
+                    self.values.append(step(self.values[source]))
         return self.values
 
 
@@ -106,12 +112,22 @@ class LazyLogits:
             return args[0]._apply(name, function, args[1:], kwargs)
         return _run_on_tensors(name, function, args, kwargs)
 
+    def materialize(self) -> Tensor:
+        """For this library's own losses, when the model calls one."""
+        return self._real("a loss of its own")
+
     def _real(self, operation: str) -> Tensor:
+        if self._tape.call.grad_mode and _inside_autograd_function():
+            raise RuntimeError(
+                "The model hands its logits to an autograd.Function, such as a custom loss kernel "
+                "or a reentrant checkpoint, where they would get no gradient. Pass logits.clone() "
+                "there, or use tokenloss.hf.disable()."
+            )
         return self._tape.replay(f"the model uses {operation} on the logits")[self._index]
 
     def _apply(self, name: str, function: Callable, args: tuple, kwargs: dict) -> Any:
         tape = self._tape
-        rule = None if tape.values else _RULES.get(name)
+        rule = _RULES.get(name) if tape.is_recording else None
         view = None if rule is None else rule(self._view, *args, **kwargs)
         if view is None:
             return _run_on_tensors(name, function, (self, *args), kwargs)
@@ -131,7 +147,7 @@ class LazyLogits:
         """`F.cross_entropy`, fused, or None if it cannot be."""
         view, tape = self._view, self._tape
         plain = self.ndim == 2 and size_average is None and reduce is None
-        if tape.values or not plain or target.shape != view.positions.shape:
+        if not tape.is_recording or not plain or target.shape != view.positions.shape:
             return None
         tokens = tape.call.hidden.shape[:-1]
         sliced = target.numel() != math.prod(tokens)
@@ -171,6 +187,13 @@ def settle(output: Any) -> Any:
     return _replace(output, final)
 
 
+def _inside_autograd_function() -> bool:
+    """Unlike `no_grad`, the forward of a Function switches off forward-mode gradients too."""
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        return False
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def _run_on_tensors(name: str, function: Callable, args: tuple, kwargs: dict) -> Any:
     args, kwargs = _replace((args, kwargs), lambda logits: logits._real(name))
     return function(*args, **kwargs)
@@ -184,6 +207,8 @@ def _replace(tree: Any, change: Callable[[LazyLogits], Any]) -> Any:
         return tree
     if isinstance(tree, dict):
         return type(tree)(**{key: _replace(value, change) for key, value in tree.items()})
+    if dataclasses.is_dataclass(tree):
+        return dataclasses.replace(tree, **_replace(vars(tree), change))  # type: ignore[type-var]
     items = [_replace(item, change) for item in tree]
     return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 
@@ -191,6 +216,8 @@ def _replace(tree: Any, change: Callable[[LazyLogits], Any]) -> Any:
 def _holds_logits(tree: Any) -> bool:
     if isinstance(tree, (dict, list, tuple)):
         return any(_holds_logits(x) for x in (tree.values() if isinstance(tree, dict) else tree))
+    if dataclasses.is_dataclass(tree) and hasattr(tree, "__dict__"):
+        return any(isinstance(x, LazyLogits) for x in vars(tree).values())
     return isinstance(tree, LazyLogits)
 
 

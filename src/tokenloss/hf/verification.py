@@ -59,15 +59,26 @@ def _step(model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, list[Tens
     inputs = {name: x.clone() if isinstance(x, Tensor) else x for name, x in batch.items()}
     with _restoring_model(model), _restoring_random_state(model), torch.enable_grad():
         output = model(**inputs)
-        loss = output["loss"] if isinstance(output, Mapping) else output[0]
+        loss: Any = output[0] if isinstance(output, tuple | list) else output
+        loss = loss["loss"] if isinstance(loss, Mapping) else getattr(loss, "loss", loss)
         if loss.requires_grad:
             loss.sum().backward()  # `autograd.grad` would fail under reentrant checkpointing.
-        return loss.detach(), [parameter.grad for parameter in model.parameters()]
+        return loss.detach(), [_copy(parameter.grad) for parameter in model.parameters()]
+
+
+def _copy(gradient: Tensor | None) -> Tensor | None:
+    """DDP may write every step's gradients into the same memory."""
+    return None if gradient is None else gradient.clone()
 
 
 @contextmanager
 def _restoring_model(model: nn.Module) -> Iterator[None]:
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in model.modules():
+        if isinstance(module, FSDPModule):  # until then, it may show stand-ins for its parameters
+            module.reshard()
+    gradients = [(x, x.grad, _copy(x.grad)) for x in model.parameters()]
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
@@ -77,8 +88,10 @@ def _restoring_model(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for parameter, gradient in gradients:
+        for parameter, gradient, before in gradients:
             parameter.grad = gradient
+            if gradient is not None and before is not None:
+                gradient.detach().copy_(before)
         for module, name, buffer, values in buffers:
             setattr(module, name, buffer)
             if not buffer.is_meta and not torch.equal(buffer, values):

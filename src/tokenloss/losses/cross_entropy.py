@@ -132,8 +132,11 @@ def linear_cross_entropy(
 ) -> Any:
     """`cross_entropy(linear(input, linear_weight, linear_bias), target)`, in PyTorch's spelling.
 
-    Takes the keyword arguments of both `linear` and `cross_entropy`.
+    Takes the keyword arguments of both `linear` and `cross_entropy`. PyTorch's `options` may only
+    be None.
     """
+    if options.pop("options", None) is not None:
+        raise TypeError("options sets PyTorch's own chunking. Give a memory_budget in its place.")
     head = {name: options.pop(name) for name in _LINEAR_OPTIONS if name in options}
     if options.get("ignore_index", 0) is None:  # PyTorch's way to ask for the default
         del options["ignore_index"]

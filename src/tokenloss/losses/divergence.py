@@ -173,8 +173,16 @@ def _paired(tokens: Tokens, teacher: Source, divergence: Divergence, name: str) 
             f"{name} has {teacher.vocab} classes, but the student's logits have "
             f"{student.vocab}. If one is padded, give its linear() or dense() a vocab_size."
         )
+    if tokens.options.overwrite and _share_memory(student.inputs, teacher.inputs):
+        raise ValueError(
+            f"overwrite=True would destroy {name}, which shares the student's memory. Pass a clone."
+        )
     teacher = teacher.detach(tokens.device)
     return tokens.job(("divergence",))._replace(teacher=teacher, divergence=divergence)
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and first.untyped_storage() is second.untyped_storage()
 
 
 def _buckets(teacher: TopK, tokens: Tokens) -> tuple[Tensor, Tensor]:

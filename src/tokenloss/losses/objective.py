@@ -25,7 +25,7 @@ class _UserObjective:
             # and even a discarded NaN reaches the gradients of what it closes over.
             first = live.byte().argmax()[None]
             columns = [column.where(live, column.detach()[first]) for column in columns]
-            per_token = tuple(values.where(live, values.detach()[first]) for values in per_token)
+            per_token = tuple(x.where(live, _stand_in(x, live, first)) for x in per_token)
         losses = self.function(
             TokenStats(**dict(zip(self.names, columns, strict=True))), *per_token
         )
@@ -35,6 +35,11 @@ class _UserObjective:
                 f"{describe(losses)}. Leave sums and means to reduction."
             )
         return losses.to(stats.shift.dtype)
+
+
+def _stand_in(values: Tensor, live: Tensor, first: Tensor) -> Tensor:
+    chosen = values.detach()[first]
+    return chosen.where(live[first], 1) if values.is_floating_point() else chosen
 
 
 def token_loss(
@@ -53,8 +58,8 @@ def token_loss(
 
     The objective is pure and elementwise: it gets 1-D slices, perhaps many times and for any subset
     of the tokens, and returns one loss for each. Gradients reach the logits' inputs, `per_token`
-    and whatever it closes over. If no token is live it gets zeros, and must be finite there for
-    the gradients of what it closes over to be 0.
+    and whatever it closes over. If no token is live it gets statistics of 0 and floats of 1, and
+    must be finite there for the gradients of what it closes over to be 0.
 
     Args:
         logits: `[..., V]`.

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,10 +39,10 @@ torch.export.register_dataclass(PolicyOutput)  # so that FSDP and DDP find the l
 
 class _Policy(NamedTuple):
     method: str
-    low: float
-    high: float
-    kl_coef: float
-    entropy_coef: float
+    low: Any  # these four come from `Tokens.number`
+    high: Any
+    kl_coef: Any  # None for 0
+    entropy_coef: Any
 
     def losses(
         self,
@@ -69,9 +69,9 @@ class _Policy(NamedTuple):
             losses = -advantage * ratio
         if weight is not None:
             losses = losses * weight
-        if self.kl_coef:
+        if self.kl_coef is not None:
             losses = losses + self.kl_coef * _kl_term(logprob, ref)
-        if self.entropy_coef:
+        if self.entropy_coef is not None:
             losses = losses - self.entropy_coef * stats.entropy
         return losses if share is None else losses * share
 
@@ -129,7 +129,7 @@ def policy_loss(
         tokens: `[B, T]`; -100 masks.
         advantages: `[B]` or `[B, T]`.
         mask: `[B, T]`. Masked positions of every input may hold anything.
-        old_logprobs: `[B, T]`, of the policy that sampled. None means on-policy.
+        old_logprobs: `[B, T]`, of the policy that sampled, detached. None means on-policy.
         ref_logprobs: `[B, T]`, of the reference policy.
         token_weight: `[B, T]`; scales the policy term only, as a rollout correction does.
         method: see above.
@@ -148,14 +148,15 @@ def policy_loss(
     check_choice("method", method, ("reinforce", "ppo", "cispo", "gspo"))
     check_choice("aggregate", aggregate, ("token", "sequence"))
     coefficients = check_number("kl_coef", kl_coef), check_number("entropy_coef", entropy_coef)
-    policy = _Policy(method, *_bounds(clip), *coefficients)
-    if kl_coef and ref_logprobs is None:
+    if kl_coef != 0 and ref_logprobs is None:
         raise ValueError(f"kl_coef={kl_coef} needs ref_logprobs, the reference policy's logprobs.")
     check_integer("tokens", tokens)
     names = "logits", "tokens"
     flat = Tokens(
         logits, tokens, mask=mask, ignore_index=-100, temperature=temperature, names=names
     )
+    low, high = (flat.number(bound) for bound in _bounds(clip))
+    policy = _Policy(method, low, high, *(flat.number(x) if x != 0 else None for x in coefficients))
     advantage = flat.per_token("advantages", _spread(advantages, flat.shape))
     optional = {
         "old_logprobs": old_logprobs,
@@ -170,7 +171,7 @@ def policy_loss(
         if normalizer is None:
             divisor = _by_sequence(flat.live, flat).any(1).sum().clamp(min=1)
     per_token = advantage, old, ref, weight, share
-    job = flat.job(("logprob", "entropy") if entropy_coef else ("logprob",), ("entropy",))
+    job = flat.job(("logprob", "entropy") if entropy_coef != 0 else ("logprob",), ("entropy",))
     if method == "gspo":  # a token's loss depends on its whole sequence, so it cannot stream
         stats = engine.statistics(job)
         sums = _sequence_sums(_log_ratio(stats.logprob, old), flat)
@@ -191,7 +192,7 @@ def policy_loss(
 def _bounds(clip: tuple[float, float]) -> tuple[float, float]:
     if not isinstance(clip, tuple | list) or len(clip) != 2:
         raise TypeError(f"clip must be a pair such as (0.2, 0.28), but is {describe(clip)}.")
-    below, above = (x if x == math.inf else check_number("clip", x, least=0) for x in clip)
+    below, above = (x if isinstance(x, float) and x > 1e38 else check_number("clip", x, least=0) for x in clip)
     return 1 - below, 1 + above
 
 

@@ -1,13 +1,19 @@
 """The score-function estimator, with a moving-average baseline."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.module_tracker import ModuleTracker
 
 from tokenloss.backends.protocol import precise
-from tokenloss.checks import check_floating, check_integer, check_number, check_tensor
+from tokenloss.checks import (
+    check_floating,
+    check_integer,
+    check_number,
+    check_tensor,
+    is_in_backward,
+)
 from tokenloss.logits import Logits
 from tokenloss.losses.sampling import sample
 from tokenloss.losses.statistics import logprobs as logprobs_of
@@ -52,7 +58,7 @@ class Reinforce(nn.Module):
     def register_action(self, logprobs: Tensor, mask: Tensor | None = None) -> Tensor:
         """Note the live logprobs, samples on their first axis. Returns `exp(s - s.detach())`."""
         check_floating("logprobs", logprobs)
-        if not torch.compiler.is_compiling() and ModuleTracker().is_bw:
+        if is_in_backward():
             raise RuntimeError(
                 "An action was registered during backward, and would count in the next step. "
                 "Register actions outside activation checkpointing, which runs its code twice."
@@ -134,9 +140,13 @@ class Reinforce(nn.Module):
 
         def move(buffer: Tensor) -> Tensor:
             moved = fn(buffer)
-            return moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
+            return moved if moved.dtype == torch.float32 else buffer.to(moved.device, torch.float32)
 
         return super()._apply(move, recurse)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.float()  # `assign=True` brings the stored dtype
 
 
 def _magic_one(logprob: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tokenloss import engine
-from tokenloss.checks import describe
+from tokenloss.checks import describe, is_in_backward
 from tokenloss.engine import selection
 from tokenloss.logits import Logits
 from tokenloss.tokens import Tokens
@@ -32,6 +32,11 @@ def sample(
         raise ValueError(
             f"generator is on {generator.device}, but logits is on {tokens.device}. "
             f"Use torch.Generator({tokens.device.type!r})."
+        )
+    if generator is not None and is_in_backward():
+        raise RuntimeError(
+            "Activation checkpointing does not rewind generator, so it would draw other tokens "
+            "now. Sample outside the checkpoint, or leave generator out."
         )
     drawn, logprobs = selection.draw(tokens.job(()), generator)
     job = tokens.job(("logprob",))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloss.checks import check_floating, check_integer, check_token_index, describe
+from tokenloss.checks import check_floating, check_int, check_integer, check_token_index
 from tokenloss.engine import selection
 from tokenloss.logits import Logits
 from tokenloss.tokens import Tokens
@@ -50,7 +50,11 @@ class TopK:
 
     def __reduce__(self) -> tuple:
         """The stored format: a call of `tokenloss.TopK` on the two tensors."""
-        return TopK, (self.ids, self.logprobs)
+        # A slice would take its whole storage along.
+        tensors = self.ids, self.logprobs
+        return TopK, tuple(
+            x.clone() if x.untyped_storage().size() > x.nbytes else x for x in tensors
+        )
 
 
 TopK.__module__ = "tokenloss"  # saved files name it, so it must outlive any move of this file
@@ -64,8 +68,7 @@ def top_k(logits: Logits | Tensor, k: int, *, temperature: float | Tensor = 1.0)
     tensor([[1, 2]])
     """
     tokens = Tokens(logits, temperature=temperature)
-    if isinstance(k, bool) or not isinstance(k, int):
-        raise TypeError(f"k must be an int, but is {describe(k)}.")
+    k = check_int("k", k)
     if not 0 < k <= tokens.source.vocab:
         raise ValueError(f"k={k} must be from 1 to the {tokens.source.vocab} classes.")
     ids, logprobs = selection.largest(tokens.job(()), k)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tokenloss.backends.protocol import Block, Divergence, Rows, Stats
-from tokenloss.backends.triton.numerics import exp, log
+from tokenloss.backends.triton.numerics import exp
 from tokenloss.backends.triton.statistics import blank, is_live, measure_row
 from tokenloss.backends.triton.views import (
     TILE,
@@ -22,7 +22,7 @@ from tokenloss.backends.triton.views import (
 )
 
 # See `launch_options`. Two heads' rows are too long for the cache, so many small programs win.
-MEASURED, UNMEASURED = (8, 128), (64, 256, 64)
+MEASURED, UNMEASURED = (16, 128, 64), (64, 512, 64)
 NEARLY_CERTAIN = tl.constexpr(-(2.0**-10))
 
 
@@ -165,7 +165,7 @@ def _tile(
             share = tl.abs(gap) * 0.5
         else:
             mixture = tl.fma(beta, q, (1 - beta) * p)
-            log_mixture = log(tl.maximum(mixture, 1.2e-38, tl.PropagateNan.ALL))
+            log_mixture = tl.log(tl.maximum(mixture, 1.2e-38, tl.PropagateNan.ALL))
             deficit = tl.fma(beta, _less_one(log_q), (1 - beta) * _less_one(log_p))
             log_mixture = tl.where(near, tl.fma(-0.5 * deficit, deficit, deficit), log_mixture)
             pull = _times((1 - beta) * p, log_p - log_mixture)

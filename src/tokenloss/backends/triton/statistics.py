@@ -123,7 +123,7 @@ def measure_row(
         if stats.argmax is not None:
             best_logit = lane_max(by_lane(logits, LANES))
             is_best = by_lane(logits, LANES) == best_logit[None, :, None]
-            first = -lane_max(-tl.where(is_best, by_lane(columns, LANES), view.classes))
+            first = tl.min(tl.min(tl.where(is_best, by_lane(columns, LANES), view.classes), 0), 1)
             bests = tl.where(best_logit > best_logits, first, bests)
             best_logits = tl.maximum(best_logit, best_logits)
         if rows.target is not None and step == target // (LINES * TILE):
