@@ -80,7 +80,7 @@ def run_case(case, shape, arguments):
             print(f"  {name:14}{measure.attempt(name, call).get('status', 'warm')}")
         return None
 
-    exact = problem.make_reference() if case.error or arguments.check else {}
+    exact = problem.make_reference() if case.error or case.is_estimate or arguments.check else {}
     floor = problem.make_floor()
     results = measure.measure(contenders, floor, exact, device, arguments.rounds)
     if "status" not in results[OURS]:
@@ -124,7 +124,7 @@ def describe_target(case, result):
         return ""
     ratio = case.ratio if isinstance(case.ratio, str | None) else f"{case.ratio:.2f}x"
     parts = [ratio, case.gib and f"{case.gib} GiB"]
-    parts += [f"{name} {most:.0e}" for name, most in case.error.items()]
+    parts += [f"{name} {most}" for name, most in case.error.items()]
     outcome = [f"MISSED {what}" for what in result["missed"]]
     outcome += [f"{what} not judged" for what in result["unjudged"]]
     return f"  | target {', '.join(filter(None, parts))}: {', '.join(outcome) or 'met'}"

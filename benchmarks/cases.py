@@ -27,8 +27,12 @@ class Case:
     problem: Callable[[Shape], problems.Problem]
     ratio: float | str | None  # the most time: a multiple of the floor, or a peer's name
     gib: float | None = None  # the highest peak above the inputs, returned gradients included
-    error: dict[str, float] = field(default_factory=dict)
+    error: dict[str, float | str] = field(default_factory=dict)  # the most, or a peer's name
     without: tuple[str, ...] = ()  # peers that would not fit on the card
+
+    @property
+    def is_estimate(self):
+        return self.name.startswith("estimate/")
 
     @property
     def is_brief(self):
@@ -48,6 +52,14 @@ def _headline(name, shape, ratio, gib, without=()):
 def _logprobs(name, shape, ratio, gib, grad):
     problem = partial(problems.logprobs, grad=grad)
     return Case(f"logprobs/{name}", shape, problem, ratio, gib, {"value": 2e-4})
+
+
+def _sampled(name, shape, ratio=None, gib=None, problem=problems.cross_entropy, **options):
+    """An estimate of the gradient. Eager PyTorch runs only where its error is the target."""
+    error = dict.fromkeys(("dH", "dW"), "eager") if ratio else {}
+    without = ("compile",) if ratio else ("compile", "eager")
+    problem = partial(problem, **{"samples": 512} | options)
+    return Case(f"estimate/{name}", shape, problem, ratio, gib, error, without)
 
 
 def _divergence(kind, wide_ratio, narrow_ratio):
@@ -95,6 +107,14 @@ CASES = [
     *_divergence("jsd", 1.25, 1.65),
     *_divergence("total-variation", 1.25, 1.65),
     Case("distill/top-k", WIDE, problems.top_k_divergence, 1.15),
+    _sampled("wide", WIDE, 0.60, 1.4),
+    _sampled("narrow", NARROW, 0.80, 0.7),
+    _sampled("big-vocabulary", BIG_VOCABULARY),
+    _sampled("long", LONG),
+    _sampled("logprobs", WIDE, problem=problems.logprobs, grad=True),
+    _sampled("frozen", WIDE, frozen=True),
+    _sampled("flat", WIDE, flat=True),
+    _sampled("wide-128", WIDE, samples=128),
     *_dense("128k", LOGITS_128K, 1.14),
     *_dense("32k", LOGITS_32K, 1.05),
     Case("dense/soft", replace(LOGITS_32K, tokens=8_192), problems.dense_soft, 1.35),

@@ -92,13 +92,17 @@ def verdict(case, results):
     ours = results[OURS]
     limit = results.get(case.ratio, {}).get("ratio") if isinstance(case.ratio, str) else case.ratio
     checks = {"time": (ours["ratio"], limit), "memory": (ours["gib"], case.gib)}
-    checks |= {f"{name} error": (ours["error"][name], most) for name, most in case.error.items()}
+    unjudged = ["time"] if case.ratio and limit is None else []
+    for name, most in case.error.items():
+        most = results.get(most, {}).get("error", {}).get(name) if isinstance(most, str) else most
+        checks[f"{name} error"] = ours["error"][name], most
+        unjudged += [f"{name} error"] * (most is None)
     return {
         # Written so that a NaN misses.
         "missed": [
             what for what, (got, most) in checks.items() if not (most is None or got <= most)
         ],
-        "unjudged": ["time"] if case.ratio and limit is None else [],
+        "unjudged": unjudged,
     }
 
 

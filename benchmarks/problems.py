@@ -69,9 +69,11 @@ def _entropy(logprobs):
     return -(logprobs.exp() * logprobs).sum(-1)
 
 
-def cross_entropy(shape, frozen=False, memory_budget=None, **options):
+def cross_entropy(shape, frozen=False, flat=False, memory_budget=None, samples=None, **options):
     """The options are `softcap`, `label_smoothing` and `masked`."""
     hidden, weight, target = _trainable_head(shape)
+    if flat:  # as at initialisation
+        weight.detach().mul_(0.02)
     weight.requires_grad_(not frozen)
     softcap, smoothing = options.get("softcap"), options.get("label_smoothing", 0.0)
     if options.get("masked"):
@@ -88,11 +90,13 @@ def cross_entropy(shape, frozen=False, memory_budget=None, **options):
         return total / live
 
     def ours(hidden, weight):
-        logits = tokenloss.linear(hidden, weight, softcap=softcap, memory_budget=memory_budget)
+        logits = tokenloss.linear(
+            hidden, weight, softcap=softcap, memory_budget=memory_budget, grad_samples=samples
+        )
         return tokenloss.cross_entropy(logits, target, label_smoothing=smoothing)
 
     candidates = peers.CPU_HEAD if shape.dtype == torch.float32 else peers.HEAD
-    others = peers.accepting(candidates, target, **options)
+    others = {} if samples else peers.accepting(candidates, target, **options)
     return _head_problem(shape, hidden, weight, plain, ours, others, upstream)
 
 
@@ -126,16 +130,16 @@ def cross_entropy_with_extras(shape, z_loss=1e-4):
     return _problem(shape, inputs, plain, ours, {}, lambda: matmul_floor(hidden, weight))
 
 
-def logprobs(shape, grad):
+def logprobs(shape, grad, samples=None):
     hidden, weight, target = _trainable_head(shape) if grad else shape.head()
 
     def plain(hidden, weight, rows=ALL):
         return _pick(_upcast(F.linear(hidden, weight)).log_softmax(-1), target[rows])
 
     def ours(hidden, weight):
-        return tokenloss.logprobs(tokenloss.linear(hidden, weight), target)
+        return tokenloss.logprobs(tokenloss.linear(hidden, weight, grad_samples=samples), target)
 
-    others = peers.accepting(peers.LOGPROBS, target)
+    others = {} if samples else peers.accepting(peers.LOGPROBS, target)
     upstream = shape.noise(shape.tokens, seed=2) / shape.tokens
     return _head_problem(shape, hidden, weight, plain, ours, others, upstream)
 

@@ -13,7 +13,11 @@ def forcing(schedule):
     def forced(costs):
         names = [name for name, _ in costs.candidates]
         has_head = costs.measure_row > 0
-        if has_head and names != ["forward"] and (schedule != "stream" or schedule in names):
+        if (
+            has_head
+            and names[0] not in ("forward", "sample")
+            and (schedule != "stream" or schedule in names)
+        ):
             costs = costs._replace(candidates=((schedule, 0),))
         chosen = make_plan(costs)
         if not has_head:

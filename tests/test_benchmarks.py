@@ -30,6 +30,8 @@ def test_ours_computes_what_the_plain_formula_does(case, tmp_path):
     assert results["floor"]["ratio"] == 1
     # A different loss would be off by far more than the inputs' rounding.
     errors = results["tokenloss"]["error"].values()
+    if case.name.endswith("-128"):  # fewer samples than the tiny shape has classes
+        errors = [results["tokenloss"]["error"]["value"]]
     assert errors or case.name.startswith("sample/")
     assert all(error < 8 * torch.finfo(case.shape.dtype).eps for error in errors)
 

@@ -50,6 +50,12 @@ def test_two_distributions(source):
     check(loss, formula, make(HERE, source, **RAGGED), make(HERE, source, seed=1, **RAGGED))
 
 
+def test_sampled_gradients():
+    problem = make(HERE, bias=True, rank=5, grad_samples=100, skip_masked=False, **RAGGED)
+    found = reference.run(tokenloss.cross_entropy, problem, problem.ignoring(), label_smoothing=0.1)
+    assert all(result.isfinite().all() for result in found.values())
+
+
 def test_a_draw():
     logits = make(HERE, "dense", **RAGGED).tensors["logits"].detach()
     drawn, logprobs = tokenloss.sample(logits)

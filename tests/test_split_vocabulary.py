@@ -34,7 +34,9 @@ def test_the_kernels_in_the_interpreter():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("part", ["kernels", "hard_labels", "teachers", "choices", "real_sizes"])
+@pytest.mark.parametrize(
+    "part", ["kernels", "hard_labels", "sampled", "teachers", "choices", "real_sizes"]
+)
 def test_two_ranks_on_one_card(part):
     launch(globals()[part], 2, "cuda", "triton", gpu=True)
 
@@ -95,7 +97,7 @@ def check_stats(problem):
 
 
 def everything(device, backend):
-    for part in (hard_labels, teachers, choices):
+    for part in (hard_labels, sampled, teachers, choices):
         part(device, backend)
     compiled()
     traffic()
@@ -189,6 +191,15 @@ def check_divergence(name, student, teacher):
         return reference.reduce(losses, mask)
 
     check(getattr(tl, name), formula, student, teacher, mask=student.mask())
+
+
+def sampled(device, backend):
+    """All but a few classes are far below the rest, so that the samples hold the whole gradient."""
+    for dtype, options in ((BF16, {}), (torch.float32, {"label_smoothing": 0.1})):
+        problem = maker(device, backend)(dtype=dtype, bias=True, vocab_size=280, grad_samples=32)
+        bias = problem.tensors["bias"].detach().clone()
+        bias[::15] += 60
+        check_loss(problem.replace(bias=bias - 60), problem.target // 15 * 15, **options)
 
 
 def teachers(device, backend):

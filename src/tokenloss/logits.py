@@ -69,6 +69,7 @@ def linear(
     shard_sizes: Sequence[int] | None = None,
     memory_budget: int | str | None = None,
     skip_masked: bool = True,
+    grad_samples: int | None = None,
     backend: str = "auto",
 ) -> Logits:
     """The logits of an output head. Reads like `F.linear`, and computes nothing yet.
@@ -91,6 +92,8 @@ def linear(
         memory_budget: bytes, or text such as `"2GiB"`. Caps what a loss allocates beyond its
             results and the returned gradients. None is fast first, and bounded as tokens grow.
         skip_masked: masked tokens cost no matmul, at the price of one read from the device.
+        grad_samples: estimate the gradient, without bias, from at most this many classes of each
+            token besides its target (on each rank of a `group`). The loss stays exact.
         backend: `"auto"`, `"triton"` or `"torch"`.
 
     >>> linear(torch.randn(2, 5, 16), torch.randn(100, 16))[:, :-1].shape
@@ -126,7 +129,11 @@ def linear(
         _check_values("low_rank[0]", u, hidden)
         _check_values("low_rank[0]", u, hidden, shape=(*hidden.shape[:-1], max(u.shape[-1], 1)))
         _check_values("low_rank[1]", b, hidden, shape=(rows, u.shape[-1]))
-    options = Options(backend, _bytes(memory_budget), skip_masked=bool(skip_masked))
+    if grad_samples is not None:
+        grad_samples = check_int("grad_samples", grad_samples)
+        if grad_samples < 1:
+            raise ValueError(f"grad_samples must be at least 1, or None, but is {grad_samples}.")
+    options = Options(backend, _bytes(memory_budget), bool(skip_masked), grad_samples=grad_samples)
     dtype = _matmul_dtype(hidden, weight)
     shard = shards.locate(rows, group, shard_sizes, hidden.device)
     source = Source(hidden, weight, bias, u, b, scale, softcap, rows, dtype, shard=shard)

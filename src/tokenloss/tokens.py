@@ -111,7 +111,11 @@ class Tokens:
         reported: tuple[str, ...] = (),
         ids: Tensor | None = None,
     ) -> Job:
-        rows = Rows(self.live, self.target, self.temperature, ids)
+        uniform = None
+        # Drawn without gradients too, as for dropout, to keep checkpointing's two runs in step.
+        if differentiable and (self.options.grad_samples or math.inf) < self.source.vocab:
+            uniform = torch.rand(self.count, dtype=torch.float32, device=self.device)
+        rows = Rows(self.live, self.target, self.temperature, ids, uniform)
         return Job(self.source, self.options, rows, differentiable, reported)
 
     def reduce(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROW_KERNELS = {"_sweep", "_compare", "_draw", "_scale"}
+ROW_KERNELS = {"_sweep", "_compare", "_draw", "_scale", "_thin", "_split", "_gather"}
 FUSED_KERNELS = {"_matmul", "_pick", "_guard", "_combine", "_seal"}
 
 

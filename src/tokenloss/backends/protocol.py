@@ -111,6 +111,7 @@ class Rows(NamedTuple):
     target: Slot = None
     temperature: Slot = None
     ids: Slot = None  # [tokens, K], -1 for padding
+    uniform: Slot = None  # a random number, if the gradient is to be sampled
 
 
 @traceable
@@ -183,6 +184,30 @@ class Factors(NamedTuple):
     remainder: Remainder
 
 
+class Sparse(NamedTuple):
+    """`[tokens, K]` entries of a block. An empty slot's column is the count of classes."""
+
+    columns: Tensor
+    amounts: Tensor
+
+
+class Outer(NamedTuple):
+    """The outer product of two vectors."""
+
+    rows: Tensor
+    columns: Tensor
+
+
+class SparseProducts(Protocol):
+    """Products with a sparse gradient G, whose last slot in each row is the target's."""
+
+    def by_token(self, table: Tensor, out: Tensor, outer: Outer | None) -> None:
+        """`out = G @ table + outer`."""
+
+    def by_class(self, table: Tensor, out: Tensor, outer: Outer | None) -> None:
+        """`out = G.T @ table + outer`."""
+
+
 class Backend(Protocol):
     """Computes one block at a time. Masked rows give zeros, and a bad target or id gives NaN."""
 
@@ -233,6 +258,15 @@ class Backend(Protocol):
         self, block: Block, rows: Rows, stats: Stats, generator: torch.Generator | None
     ) -> None:
         """Fill `rows.target` with a class drawn from each row's softmax, and then `stats`."""
+
+    def thin(self, block: Block, rows: Rows, out: Sparse) -> None:
+        """Fill `out` with an unbiased sample of the block's values, less the target's."""
+
+    def sparse_products(self, matrix: Sparse, classes: int, dtype: torch.dtype) -> SparseProducts:
+        """For tables of `dtype`."""
+
+    def sparse_bytes(self, head: Source, tokens: int, count: int) -> int:
+        """What those products may allocate, with `count` samples for each token."""
 
     def scale_rows(
         self, values: Tensor, factor: Tensor, out: Tensor, plus: Remainder | None = None

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from tokenloss.backends import sparse
 from tokenloss.backends.divergences import terms, through_softmax
 from tokenloss.backends.matmul import is_native
 from tokenloss.backends.protocol import Block, Divergence, Remainder, Rows, Source, Stats, precise
@@ -14,8 +15,15 @@ class TorchBackend:
     name = "torch"
     rounded_sums = 1
 
+    thin = staticmethod(sparse.thin)
+    sparse_products = staticmethod(sparse.Products)
+
     def temporaries(self, paired: bool) -> int:
         return 18 if paired else 6
+
+    def sparse_bytes(self, head: Source, tokens: int, count: int) -> int:
+        strips = 4 * min(sparse.STRIP, head.inputs.shape[-1]) * (tokens + head.planned_classes)
+        return precise(head.dtype).itemsize * (strips + 12 * tokens * (count + 1))
 
     def fuses(self, head: Source) -> bool:
         return False

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tokenloss.backends.protocol import Stats
-from tokenloss.engine import autograd, ops
+from tokenloss.engine import autograd, ops, sampled
 from tokenloss.engine.costs import Needs
 from tokenloss.engine.job import Goal, Job, mapped
 
@@ -37,11 +37,15 @@ def needs_of(job: Job) -> Needs:
 
 def _run(job: Job, goal: Goal | None) -> tuple[Stats, Tensor | None]:
     needs = needs_of(job)
+    if job.is_sampled and any(needs):
+        sampled.check(job)
     route = ops if torch.compiler.is_compiling() else autograd
     return route.measure(job, needs, goal if any(needs) else None)
 
 
 def _gains_from_streaming(job: Job, goal: Goal) -> bool:
+    if job.is_sampled:
+        return False
     compiling = torch.compiler.is_compiling()
     if job.student.weight is not None:
         return not compiling or ops.can_pack(goal.objective)

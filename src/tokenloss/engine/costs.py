@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tokenloss.backends.matmul import is_native
 from tokenloss.backends.protocol import TILE, Backend, Form, Source, precise
+from tokenloss.backends.sparse import GROUP
 from tokenloss.engine.job import Job
 from tokenloss.engine.plan import CPU, GPU, Candidates, Costs
 
@@ -28,7 +29,7 @@ def block_form(job: Job, side: Source, backend: Backend, for_gradient: bool) -> 
         return "offsets"
     if not for_gradient:
         return "unstored"
-    plain = all(name in ("logprob", "logsumexp") for name in job.differentiable)
+    plain = job.is_sampled or all(name in ("logprob", "logsumexp") for name in job.differentiable)
     anchored = job.rows.target is not None and side.dtype == torch.bfloat16
     return "exponentials" if plain and anchored else "offsets"
 
@@ -61,6 +62,8 @@ def schedules(job: Job, needs: Needs, scalar: bool) -> Candidates:
     """The schedules that can serve a scalar goal, or else per-token results."""
     if not any(needs):
         return (("forward", 0),)
+    if job.is_sampled:
+        return (("sample", 0),)
     if not job.heads:
         return (("stream" if scalar else "recompute", 0),)
     if scalar:
@@ -118,6 +121,13 @@ def count_costs(job: Job, backend: Backend, needs: Needs, candidates: Candidates
             unscaled = wide_sum + 4 * job.tokens * width
         if backend.temporaries(False) and device.type != "cuda":  # `scale_rows` works in pieces
             fixed += (classes * needs[1] + job.tokens + 128) * width // 8
+
+    if job.is_sampled and any(needs):
+        count = job.options.grad_samples or 0
+        # Samples, their scaled copies, and the operands and sums of all the tokens at once.
+        fixed += job.tokens * (2 * (4 + number) * (count + 1) + 2 * gradient_row)
+        fixed += backend.sparse_bytes(student, job.tokens, count)
+        measure_row += 4 * -(-classes // GROUP) + 64 * count * bool(backend.temporaries(False))
 
     return Costs(
         tokens=job.tokens,

@@ -7,17 +7,27 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import Divergence, Rows, Slot, Source, Stats, precise, traceable
+from tokenloss.backends.protocol import (
+    Divergence,
+    Rows,
+    Slot,
+    Source,
+    Sparse,
+    Stats,
+    precise,
+    traceable,
+)
 
 
 @traceable
 class Options(NamedTuple):
-    """The caller's wishes on how to compute. None of them changes a result."""
+    """The caller's wishes on how to compute. Only `grad_samples` changes a result."""
 
     backend: str = "auto"
     memory_budget: int | None = None
     skip_masked: bool = True
     overwrite: bool = False
+    grad_samples: int | None = None
     strip_rows: int | None = None  # rows that the PyTorch backend upcasts at a time
 
 
@@ -52,6 +62,10 @@ class Job(NamedTuple):
             if self.divergence.kind != "soft":
                 names += ["teacher_shift", "teacher_log_total"]
         return [name for name in Stats._fields if name in names]
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.rows.uniform is not None
 
     @property
     def sides(self) -> list[Source]:
@@ -131,7 +145,7 @@ def _differentiate(
     return found or {fields[0]: torch.zeros_like(leaves[fields[0]])}
 
 
-PerToken = TypeVar("PerToken", Rows, Stats)
+PerToken = TypeVar("PerToken", Rows, Stats, Sparse)
 
 
 def mapped(table: PerToken, change: Callable[[Tensor], Tensor]) -> PerToken:

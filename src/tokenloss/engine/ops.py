@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import TILE, Slot, Stats, precise
+from tokenloss.backends.protocol import TILE, Slot, Sparse, Stats, precise
 from tokenloss.engine import plan as planner
 from tokenloss.engine import schedules
 from tokenloss.engine.autograd import NO_SECOND_ORDER, shaped_like
@@ -26,6 +26,7 @@ from tokenloss.engine.costs import (
 from tokenloss.engine.costs import schedules as candidates_for
 from tokenloss.engine.job import Goal, Job, unit_goal
 from tokenloss.engine.packing import pack, unpack
+from tokenloss.engine.sampled import empty_samples
 
 
 class _Call(NamedTuple):
@@ -41,14 +42,16 @@ class _Call(NamedTuple):
         return first == ("stream", 0)
 
     def candidates(self) -> planner.Candidates:
-        if self.early or not any(self.needs):
+        if self.early or self.job.is_sampled or not any(self.needs):
             return candidates_for(self.job, self.needs, self.goal is not None)
         return (("keep" if self.kept_rows() else "recompute", 0),)
 
     def kept_sides(self) -> list[tuple[torch.dtype, bool]]:
         """For each head whose logits may be kept: their dtype, and whether they are offsets."""
         job = self.job
-        if self.early or not any(self.needs) or job.options.memory_budget is not None:
+        if self.early or job.is_sampled or not any(self.needs):
+            return []
+        if job.options.memory_budget is not None:
             return []
         forms = [block_form(job, head, schedules.backend_for(job), True) for head in job.heads]
         pairs = zip(forms, job.heads, strict=True)
@@ -67,8 +70,10 @@ class _Call(NamedTuple):
         return job.tokens * torch.sym_min(most // torch.sym_max(job.tokens, 1), 1)
 
     def empty_held(self) -> list[Tensor]:
-        """The early gradients or the kept blocks, unfilled."""
+        """The samples, the early gradients or the kept blocks, unfilled."""
         student = self.job.student
+        if self.job.is_sampled and any(self.needs):
+            return list(empty_samples(self.job, self.job.tokens))
         if self.early:
             dtype = torch.float32 if waits_for_scale(self.job) else None
             wanted = (x for x, needed in zip(student.leaves, self.needs, strict=True) if needed)
@@ -105,7 +110,9 @@ def _forward(
     """`leaves` are the inputs that get gradients. The packed call holds them too, detached."""
     call = job, needs, goal = unpack(layout, tensors, ints, floats)
     outcome = schedules.forward(job, needs, goal, call.candidates())
-    if call.early:
+    if outcome.samples is not None:
+        held = list(outcome.samples)
+    elif call.early:
         gradients = outcome.streamed
         if not gradients:
             slopes = (goal or unit_goal(job)).slopes(outcome.stats, job.differentiable, slice(None))
@@ -149,6 +156,8 @@ def _backward(
         buffers = (Buffer(next(held), next(held) if x else None) for _, x in call.kept_sides())
         kept = [None if side.weight is None else next(buffers) for side in job.sides]
     outcome = schedules.Outcome(stats, planner.make_plan(costs), None, tuple(kept))
+    if job.is_sampled:
+        outcome = outcome._replace(samples=Sparse(*outputs[-2:]))
     gradients = shaped_like(job.student, schedules.backward(job, needs, outcome, slopes))
     return [gradient for gradient in gradients if gradient is not None]
 

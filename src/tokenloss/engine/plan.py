@@ -5,13 +5,14 @@ import functools
 import math
 from typing import Literal, NamedTuple
 
-Schedule = Literal["forward", "keep", "stream", "recompute"]
+Schedule = Literal["forward", "keep", "stream", "recompute", "sample"]
 """When the gradient's blocks are made.
 
 - forward: never, since nothing needs a gradient.
 - keep: in backward, from a block of all the logits that forward kept.
 - stream: in forward, while each chunk of logits is still there.
 - recompute: in backward, from logits computed again.
+- sample: never; forward keeps a few entries of each row in their place.
 """
 
 Candidates = tuple[tuple[Schedule, float], ...]
@@ -121,6 +122,8 @@ class _Planner:
     def plans(self, schedule: Schedule) -> list[Plan]:
         if schedule == "stream":
             return self._stream()
+        if schedule == "sample":
+            return self._sample()
         costs = self.costs
         kept = math.ceil(self.tokens * costs.columns * costs.block_entry) * (schedule == "keep")
         if costs.budget is None and kept > costs.habits.kept_bytes:
@@ -161,6 +164,14 @@ class _Planner:
             if rows and self._wide_sum(rows) <= sums:
                 return [self._plan("stream", rows, rows, costs.classes, sums + rows * row)]
         return []
+
+    def _sample(self) -> list[Plan]:
+        costs = self.costs
+        row = costs.measure_row + costs.columns * costs.block_entry
+        # No gradient is summed over these chunks, so smaller ones are as fast.
+        room = min(self._room(0, row), max(0.45 * costs.habits.chunk_bytes, 256 * row))
+        rows = self._even(room // row)
+        return [self._plan("sample", rows, rows, costs.classes, rows * row)] if rows else []
 
     def _working_entry(self) -> float:
         return self.costs.block_entry + self.costs.gradient_entry * (not self.costs.in_place)

@@ -10,7 +10,17 @@ from torch import Tensor
 
 from tokenloss import parallel
 from tokenloss.backends import choose_backend
-from tokenloss.backends.protocol import Backend, Block, Factors, Form, Rows, Source, Stats, precise
+from tokenloss.backends.protocol import (
+    Backend,
+    Block,
+    Factors,
+    Form,
+    Rows,
+    Source,
+    Sparse,
+    Stats,
+    precise,
+)
 from tokenloss.engine import plan as planner
 from tokenloss.engine.blocks import Buffer, Reader, cut, take_block
 from tokenloss.engine.costs import Needs, block_form, count_costs, schedules, waits_for_scale
@@ -18,6 +28,7 @@ from tokenloss.engine.gradients import DenseGradient, Gradients, HeadGradient, P
 from tokenloss.engine.job import Goal, Job, PerToken, mapped, take, unit_goal
 from tokenloss.engine.masking import Bet, may_drop_masked
 from tokenloss.engine.plan import Candidates, Costs, Plan
+from tokenloss.engine.sampled import SampledGradient, empty_samples
 
 logger = logging.getLogger("tokenloss")
 _logged: set[tuple] = set()
@@ -32,6 +43,7 @@ class Outcome(NamedTuple):
     kept: tuple[Buffer | None, ...] = ()
     streamed: Gradients = ()  # for the goal; without one, for a slope of 1 on the first statistic
     clean: bool = False  # no token was masked
+    samples: Sparse | None = None
 
 
 class _LostBetError(Exception):
@@ -87,6 +99,8 @@ def backward(
         run = _Run(job, backend_for(job), outcome.plan, outcome.chosen, outcome.clean)
         stats = take(outcome.stats, outcome.chosen)
         slopes = take(mapped(slopes, Tensor.contiguous), outcome.chosen)
+        if outcome.samples is not None:
+            return run.backward_from(outcome.samples, needs, stats, slopes)
         return run.backward(needs, stats, slopes, outcome.kept, unscaled)
 
 
@@ -138,7 +152,8 @@ class _Run:
         job, plan, shard = self.job, self.plan, self.job.student.shard
         stats = empty_stats(job, self.tokens)
         keep, stream = plan.schedule == "keep", plan.schedule == "stream"
-        forms = self._forms(for_gradient=keep or stream)
+        samples = empty_samples(job, self.tokens) if plan.schedule == "sample" else None
+        forms = self._forms(for_gradient=keep or stream or samples is not None)
         buffers = self._buffers(forms, self.tokens if keep else plan.rows, self.classes)
         sink = self._sink(needs, unscaled=waits_for_scale(job), overwrite=False) if stream else None
         if stream and goal is None:
@@ -156,6 +171,8 @@ class _Run:
             at_once = sink is not None and goal is not None and goal.is_linear and not shard
             if not at_once:
                 self._measure(blocks, rows, part)
+            if samples is not None:
+                self._thin(blocks[0], rows, part, take(samples, tokens))
             if sink is not None and goal is not None:
                 among_all = tokens if self.chosen is None else self.chosen[tokens]
                 slopes = goal.slopes(part, job.differentiable, among_all)
@@ -169,7 +186,7 @@ class _Run:
         kept = tuple(buffers) if keep else ()
         buffers.clear()
         streamed = () if sink is None else sink.finish()
-        return Outcome(self._spread(stats), plan, self.chosen, kept, streamed, self.clean)
+        return Outcome(self._spread(stats), plan, self.chosen, kept, streamed, self.clean, samples)
 
     def backward(
         self, needs: Needs, stats: Stats, slopes: Stats, kept: tuple, unscaled: bool
@@ -197,6 +214,33 @@ class _Run:
             del chunks
         buffers.clear()
         return sink.finish()
+
+    def backward_from(
+        self, samples: Sparse, needs: Needs, stats: Stats, slopes: Stats
+    ) -> Gradients:
+        (chunk,), (form,) = self._chunks(slice(0, self.tokens), self.rows.live), self._forms(True)
+        gradient = SampledGradient(chunk, self.rows, stats, slopes, self.plan.tile)
+        return gradient.gradients(self.job.student, needs, samples, form, self.chosen, self.backend)
+
+    def _thin(self, block: Block, rows: Rows, stats: Stats, out: Sparse) -> None:
+        """Sample the logsumexp's gradient, which exponentials already are, but for a factor."""
+        if not block.classes:
+            return
+        if block.form != "exponentials":
+            values = block.values.view(torch.bfloat16) if block.form == "offsets" else block.values
+            masses = block._replace(values=values)
+            self._sweep(
+                [block], rows, stats, False, Stats(logsumexp=torch.ones_like(stats.shift)), masses
+            )
+            block = masses
+        for part in cut(len(block.values), self._strip_rows(block)):
+            self.backend.thin(take_block(block, part), take(rows, part), take(out, part))
+
+    def _strip_rows(self, block: Block) -> int:
+        """How many rows the backend may have at a time."""
+        if not self.plan.strip_entries:
+            return max(self.tokens, 1)
+        return self.job.options.strip_rows or max(self.plan.strip_entries // block.classes, 1)
 
     def _settle(self, bet: Bet) -> None:
         count = bet.live_count()
@@ -277,8 +321,7 @@ class _Run:
         if not block.classes:
             return None
         count = len(block.values if block.places is None else block.places)
-        strip = self.plan.strip_entries and max(self.plan.strip_entries // block.classes, 1)
-        if strip and count > (strip := self.job.options.strip_rows or strip):
+        if count > (strip := self._strip_rows(block)):
             for part in cut(count, strip):
                 parts = [take_block(side, part) for side in blocks]
                 gradient = (take(slopes, part), take_block(out, part)) if slopes and out else ()

@@ -118,6 +118,7 @@ _LINEAR_OPTIONS = (
     "shard_sizes",
     "memory_budget",
     "skip_masked",
+    "grad_samples",
     "backend",
 )
 

@@ -155,8 +155,10 @@ def policy_loss(
     flat = Tokens(
         logits, tokens, mask=mask, ignore_index=-100, temperature=temperature, names=names
     )
-    low, high = (flat.number(bound) for bound in _bounds(clip))
-    policy = _Policy(method, low, high, *(flat.number(x) if x != 0 else None for x in coefficients))
+    below, above = (flat.number(bound) for bound in _bounds(clip))
+    policy = _Policy(
+        method, 1 - below, 1 + above, *(flat.number(x) if x != 0 else None for x in coefficients)
+    )
     advantage = flat.per_token("advantages", _spread(advantages, flat.shape))
     optional = {
         "old_logprobs": old_logprobs,
@@ -192,8 +194,8 @@ def policy_loss(
 def _bounds(clip: tuple[float, float]) -> tuple[float, float]:
     if not isinstance(clip, tuple | list) or len(clip) != 2:
         raise TypeError(f"clip must be a pair such as (0.2, 0.28), but is {describe(clip)}.")
-    below, above = (x if isinstance(x, float) and x > 1e38 else check_number("clip", x, least=0) for x in clip)
-    return 1 - below, 1 + above
+    below, above = (x if x == math.inf else check_number("clip", x, least=0) for x in clip)
+    return below, above
 
 
 def _spread(advantages: Tensor, shape: torch.Size) -> Tensor:

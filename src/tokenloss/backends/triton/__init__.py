@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenloss.backends.protocol import Block, Factors, Remainder, Rows, Source, Stats
-from tokenloss.backends.triton import compare, draw, project, scale, seal, sweep
+from tokenloss.backends.triton import compare, draw, gather, project, scale, seal, sweep, thin
 from tokenloss.backends.triton.matmul import Tiling
 from tokenloss.backends.triton.numerics import INTERPRETED
 
@@ -44,6 +44,8 @@ class TritonBackend:
 
     compare = staticmethod(compare.compare)
     draw = staticmethod(draw.draw)
+    thin = staticmethod(thin.thin)
+    sparse_products = staticmethod(gather.Products)
 
     def __init__(self, device: torch.device) -> None:
         self.cores, generation, shared_memory = describe_card(device)
@@ -53,6 +55,12 @@ class TritonBackend:
 
     def temporaries(self, paired: bool) -> int:
         return 0
+
+    def sparse_bytes(self, head: Source, tokens: int, count: int) -> int:
+        classes, width = head.planned_classes, head.inputs.shape[-1]
+        popular = gather.popular_count(classes, count, head.dtype)
+        dense = 2 * tokens * popular + (6 * popular + 4 * tokens) * width
+        return dense + 40 * tokens * (count + 1) + 96 * classes
 
     def fuses(self, head: Source) -> bool:
         aligned = head.inputs.shape[-1] % 8 == 0

@@ -16,6 +16,7 @@ from tokenloss.backends.triton.numerics import (
     INF,
     LN2,
     LOG2E,
+    ON_NVIDIA,
     coarse_tanh,
     dot,
     finite_gap,
@@ -152,7 +153,12 @@ def _matmul(
             total = dot(inputs.load([top_row, depth]), weight.load([left, depth]).T, total)
 
         shift, target, coldness = _row_inputs(view, rows, shifts, row, tokens)
-        shared = view, rows, partials, row, tokens, top_row, shift, target, coldness
+        holds_targets = False
+        if rows.target is not None:
+            holds_targets = (
+                tl.max(((target >= left) & (target < left + TILES * TILE)).to(tl.int32)) != 0
+            )
+        shared = view, rows, partials, row, tokens, top_row, shift, target, holds_targets, coldness
         if TILES == 2:
             halves = total.reshape(ROWS, 2, TILE).permute(0, 2, 1).split()
             _epilogue(halves[0], left, out, shifts, shared, FORM, RAGGED)
@@ -190,8 +196,16 @@ def _row_inputs(view, rows, shifts, row, tokens):
 
 
 @triton.jit
+def _keep_only(logits, kept):
+    # A side effect keeps the caller's branch a branch. A barrier would stop the pipeline.
+    if ON_NVIDIA:
+        tl.inline_asm_elementwise("", "=r", [], tl.int32, is_pure=False, pack=1)
+    return tl.where(kept, logits, -INF)
+
+
+@triton.jit
 def _epilogue(logits, left, out, shifts, shared, FORM: tl.constexpr, RAGGED: tl.constexpr):
-    view, rows, partials, row, tokens, top_row, shift, target, coldness = shared
+    view, rows, partials, row, tokens, top_row, shift, target, holds_targets, coldness = shared
     places = tl.arange(0, TILE)[None, :]
     inside = left + places < view.classes
     if view.bias is not None:
@@ -212,10 +226,10 @@ def _epilogue(logits, left, out, shifts, shared, FORM: tl.constexpr, RAGGED: tl.
     if partials.weighted is not None:
         weights = tl.load(view.class_weight + left + places, inside, 0.0)
         tl.store(partials.weighted + at, tl.sum(logits * weights, 1), stored)
-    if RAGGED:
-        logits = tl.where(inside, logits, -INF)
-    if rows.target is not None:
-        logits = tl.where(places == (target - left)[:, None], -INF, logits)
+    if RAGGED and left + TILE > view.classes:
+        logits = _keep_only(logits, inside)
+    if rows.target is not None and holds_targets:
+        logits = _keep_only(logits, places != (target - left)[:, None])
     top = tl.max(logits, 1)
     if partials.tops is not None:
         tl.store(partials.tops + at, top, stored)

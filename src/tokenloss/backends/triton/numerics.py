@@ -19,15 +19,6 @@ def exp(x):
 
 
 @triton.jit
-def log(x):
-    """Within 2e-7 of the truth, or a rounding. On NVIDIA's cards `tl.log` is far slower."""
-    if ON_NVIDIA:
-        code: tl.constexpr = "lg2.approx.ftz.f32 $0, $1;"
-        return tl.inline_asm_elementwise(code, "=r,r", [x], tl.float32, True, 1) * LN2
-    return tl.log(x)
-
-
-@triton.jit
 def expm1(x):
     series = 1 + x / 5 * (1 + x / 6 * (1 + x / 7 * (1 + x / 8)))
     series = x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * series)))

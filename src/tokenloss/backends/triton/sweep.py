@@ -24,9 +24,9 @@ from tokenloss.backends.triton.views import (
     write_zeros,
 )
 
-# Lines, lanes and registers. A long row that is read twice gets a core to itself, so that few rows
-# share the cache.
-ONE_READ, SHORT_ROW, LONG_ROW = (64, 256, 64), (64, 256, 64), (256, 1024, 64)
+# Lines, lanes and registers. Rows that are read twice get large programs, so that few of them share
+# the cache.
+ONE_READ, SHORT_ROW, LONG_ROW = (32, 128, 0), (64, 256, 64), (128, 512, 64)
 
 
 class _Ids(NamedTuple):
