@@ -8,12 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenloss import parallel
 from tokenloss.backends import choose_backend
 from tokenloss.backends.protocol import (
     Backend,
     Block,
-    Factors,
     Form,
     Rows,
     Source,
@@ -22,13 +20,14 @@ from tokenloss.backends.protocol import (
     precise,
 )
 from tokenloss.engine import plan as planner
-from tokenloss.engine.blocks import Buffer, Reader, cut, take_block
+from tokenloss.engine.blocks import Buffer, Reader, cut
 from tokenloss.engine.costs import Needs, block_form, count_costs, schedules, waits_for_scale
 from tokenloss.engine.gradients import DenseGradient, Gradients, HeadGradient, Piece
 from tokenloss.engine.job import Goal, Job, PerToken, mapped, take, unit_goal
 from tokenloss.engine.masking import Bet, may_drop_masked
 from tokenloss.engine.plan import Candidates, Costs, Plan
 from tokenloss.engine.sampled import SampledGradient, empty_samples
+from tokenloss.engine.sweeps import Sweeper
 
 logger = logging.getLogger("tokenloss")
 _logged: set[tuple] = set()
@@ -141,8 +140,9 @@ class _Run:
     def __init__(
         self, job: Job, backend: Backend, plan: Plan, chosen: Tensor | None, clean: bool = False
     ) -> None:
-        self.clean = clean
-        self.job, self.backend, self.plan, self.chosen = job, backend, plan, chosen
+        self.job, self.backend, self.plan = job, backend, plan
+        self.chosen, self.clean = chosen, clean
+        self.sweeper = Sweeper(job, backend, plan.strip_entries)
         self.tokens = job.tokens if chosen is None else len(chosen)
         self.rows = job.rows if chosen is None else take(job.rows._replace(live=None), chosen)
         self.classes = job.student.classes
@@ -170,16 +170,16 @@ class _Run:
             # Slopes that are known beforehand let one sweep both measure and differentiate.
             at_once = sink is not None and goal is not None and goal.is_linear and not shard
             if not at_once:
-                self._measure(blocks, rows, part)
+                self.sweeper.measure(blocks, rows, part)
             if samples is not None:
-                self._thin(blocks[0], rows, part, take(samples, tokens))
+                self.sweeper.thin(blocks[0], rows, part, take(samples, tokens))
             if sink is not None and goal is not None:
                 among_all = tokens if self.chosen is None else self.chosen[tokens]
                 slopes = goal.slopes(part, job.differentiable, among_all)
                 slopes = sink.prepare(slopes, rows.temperature)
                 out = sink.destination(blocks[0], tokens, reuse=True)
-                factor = self._sweep(blocks, rows, part, at_once, slopes, out)
-                sink.add(tokens, chunks[0], [(out, factor)])
+                factors = self.sweeper.sweep(blocks, rows, part, at_once, slopes, out)
+                sink.add(tokens, chunks[0], [(out, factors)])
                 del out
             del chunks, blocks  # freed before their successors are made
 
@@ -203,9 +203,9 @@ class _Run:
                 if not kept:
                     blocks = self._fill(blocks, chunks, rows, part, measure=False)
                 out = sink.destination(blocks[0], tokens, reuse=not kept)
-                yield out, self._sweep(blocks, rows, part, False, part_slopes, out)
+                yield out, self.sweeper.sweep(blocks, rows, part, False, part_slopes, out)
                 if kept and out.form == "exponentials":  # leave what was saved as it was
-                    self._sweep(blocks, rows, part, False, Stats(), out)
+                    self.sweeper.sweep(blocks, rows, part, False, Stats(), out)
 
         for tokens in cut(self.tokens, plan.backward_rows):
             rows = self._take(self.rows, tokens)
@@ -221,26 +221,6 @@ class _Run:
         (chunk,), (form,) = self._chunks(slice(0, self.tokens), self.rows.live), self._forms(True)
         gradient = SampledGradient(chunk, self.rows, stats, slopes, self.plan.tile)
         return gradient.gradients(self.job.student, needs, samples, form, self.chosen, self.backend)
-
-    def _thin(self, block: Block, rows: Rows, stats: Stats, out: Sparse) -> None:
-        """Sample the logsumexp's gradient, which exponentials already are, but for a factor."""
-        if not block.classes:
-            return
-        if block.form != "exponentials":
-            values = block.values.view(torch.bfloat16) if block.form == "offsets" else block.values
-            masses = block._replace(values=values)
-            self._sweep(
-                [block], rows, stats, False, Stats(logsumexp=torch.ones_like(stats.shift)), masses
-            )
-            block = masses
-        for part in cut(len(block.values), self._strip_rows(block)):
-            self.backend.thin(take_block(block, part), take(rows, part), take(out, part))
-
-    def _strip_rows(self, block: Block) -> int:
-        """How many rows the backend may have at a time."""
-        if not self.plan.strip_entries:
-            return max(self.tokens, 1)
-        return self.job.options.strip_rows or max(self.plan.strip_entries // block.classes, 1)
 
     def _settle(self, bet: Bet) -> None:
         count = bet.live_count()
@@ -291,46 +271,6 @@ class _Run:
         return [
             reader.fill(block, chunk, rows, known, measure) for reader, block, chunk, known in sides
         ]
-
-    def _measure(self, blocks: list[Block], rows: Rows, stats: Stats) -> None:
-        shard = self.job.student.shard
-        if shard is None:
-            self._sweep(blocks, rows, stats, measure=True)
-            return
-        if not self.classes:
-            parallel.fill_massless(stats)
-        for block, known in zip(blocks, (stats, stats.of_teacher()), strict=False):
-            if known.shift is not None:  # soft targets have none
-                self._sweep([block], rows, known, measure=True)
-                parallel.merge(known, rows, shard, keep_shift=block.form == "exponentials")
-        if len(blocks) == 2:
-            self._sweep([block._replace(measured=True) for block in blocks], rows, stats, True)
-            parallel.merge_divergence(stats, shard)
-
-    def _sweep(
-        self,
-        blocks: list[Block],
-        rows: Rows,
-        stats: Stats,
-        measure: bool,
-        slopes: Stats | None = None,
-        out: Block | None = None,
-    ) -> Factors | None:
-        """Hand the blocks to the backend, in strips if it makes temporaries. See its `sweep`."""
-        block, divergence = blocks[0], self.job.divergence
-        if not block.classes:
-            return None
-        count = len(block.values if block.places is None else block.places)
-        if count > (strip := self._strip_rows(block)):
-            for part in cut(count, strip):
-                parts = [take_block(side, part) for side in blocks]
-                gradient = (take(slopes, part), take_block(out, part)) if slopes and out else ()
-                self._sweep(parts, take(rows, part), take(stats, part), measure, *gradient)
-        elif divergence is not None and len(blocks) == 2:
-            self.backend.compare(block, blocks[1], divergence, rows, stats, measure, slopes, out)
-        elif (measure := measure and not block.measured) or slopes is not None:
-            return self.backend.sweep(block, rows, stats, measure, slopes, out)
-        return None
 
     def _spread(self, stats: Stats) -> Stats:
         """The chosen tokens' statistics at their places among all."""
