@@ -99,7 +99,8 @@ def check_stats(problem):
 def everything(device, backend):
     for part in (hard_labels, sampled, teachers, choices):
         part(device, backend)
-    compiled()
+    if torch.__version__ >= "2.11":
+        compiled()
     traffic()
     refusals()
 

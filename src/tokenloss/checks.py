@@ -38,7 +38,7 @@ def check_number(
     most: float = math.inf,
 ) -> float:
     """`value` as a float, if it is a finite number within the bounds."""
-    if isinstance(value, bool) or not isinstance(value, int | float | Real):
+    if isinstance(value, bool) or not isinstance(value, (int, float, Real)):
         raise TypeError(f"{name} must be a number, but is {describe(value)}.")
     number = float(value)
     if not (above < number < math.inf and least <= number <= most):
@@ -49,7 +49,7 @@ def check_number(
 
 
 def check_int(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} must be an int, but is {describe(value)}.")
     return int(value)
 
@@ -99,7 +99,7 @@ def check_token_index(index: Any, axes: int) -> None:
     def consumed(item: Any) -> int:
         if item is None or item is ... or isinstance(item, bool):
             return 0
-        if isinstance(item, int | slice):
+        if isinstance(item, (int, slice)):
             return 1
         item = torch.as_tensor(item)
         return item.dim() if item.dtype in (torch.bool, torch.uint8) else 1

@@ -122,7 +122,7 @@ def linear(
         _check_values("bias", bias, hidden, shape=(rows,))
     u = b = None
     if low_rank is not None:
-        if not isinstance(low_rank, tuple | list) or len(low_rank) != 2:
+        if not isinstance(low_rank, (tuple, list)) or len(low_rank) != 2:
             raise TypeError(f"low_rank must be a pair (u, b), but is {describe(low_rank)}.")
         u = shards.local_part("low_rank[0]", low_rank[0], group, None)
         b = shards.local_part("low_rank[1]", low_rank[1], group, 0)
@@ -186,8 +186,8 @@ def unwrap(logits: Logits | Tensor, name: str = "logits") -> tuple[Source, Optio
         _check_values(name, logits)
         return _existing(logits if torch.is_grad_enabled() else logits.detach()), Options()
     source = logits._source
-    for leaf, then, now in zip(_LEAVES, logits._versions, _versions(source), strict=False):
-        if then != now:
+    for leaf, then, now in zip(_LEAVES, logits._versions, _versions(source), strict=True):
+        if then is not None and now is not None and then != now:
             changed = "its tensor" if source.weight is None else leaf
             raise RuntimeError(
                 f"{name} is stale: {changed} was changed in place, or freed, after it was made. "
@@ -219,11 +219,9 @@ def _make(source: Source, vocab_size: int | None, options: Options) -> Logits:
 
 
 def _versions(source: Source) -> list[tuple[int, int] | None]:
-    if torch.compiler.is_compiling():
-        return []
     return [
         None
-        if leaf is None or leaf.is_inference()
+        if torch.compiler.is_compiling() or leaf is None or leaf.is_inference()
         else (leaf._version, leaf.untyped_storage().size())
         for leaf in source.leaves
     ]

@@ -1,5 +1,9 @@
 """When to compute what: the plan, the schedules and autograd."""
 
+import functools
+import sys
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -39,8 +43,18 @@ def _run(job: Job, goal: Goal | None) -> tuple[Stats, Tensor | None]:
     needs = needs_of(job)
     if job.is_sampled and any(needs):
         sampled.check(job)
-    route = ops if torch.compiler.is_compiling() else autograd
-    return route.measure(job, needs, goal if any(needs) else None)
+    measure = ops.measure if torch.compiler.is_compiling() else _eager_measure()
+    return measure(job, needs, goal if any(needs) else None)
+
+
+def _eager_measure() -> Callable[..., tuple[Stats, Tensor | None]]:
+    """Where Dynamo has given up on a caller, it must not try the engine's loops instead."""
+    return _hidden_measure() if "torch._dynamo" in sys.modules else autograd.measure
+
+
+@functools.cache
+def _hidden_measure() -> Callable[..., tuple[Stats, Tensor | None]]:
+    return torch.compiler.disable(autograd.measure)  # not at import: it would load Dynamo
 
 
 def _gains_from_streaming(job: Job, goal: Goal) -> bool:

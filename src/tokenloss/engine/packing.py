@@ -34,7 +34,7 @@ def pack(tree: tuple) -> Packed:
         if isinstance(node, Tensor):
             tensors.append(node.detach())
             return '["tensor"]'
-        if isinstance(node, int | torch.SymInt):
+        if isinstance(node, (int, torch.SymInt)):
             ints.append(node)
             return '["int"]'
         floats.append(node)

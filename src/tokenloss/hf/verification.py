@@ -59,7 +59,7 @@ def _step(model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, list[Tens
     inputs = {name: x.clone() if isinstance(x, Tensor) else x for name, x in batch.items()}
     with _restoring_model(model), _restoring_random_state(model), torch.enable_grad():
         output = model(**inputs)
-        loss: Any = output[0] if isinstance(output, tuple | list) else output
+        loss: Any = output[0] if isinstance(output, (tuple, list)) else output
         loss = loss["loss"] if isinstance(loss, Mapping) else getattr(loss, "loss", loss)
         if loss.requires_grad:
             loss.sum().backward()  # `autograd.grad` would fail under reentrant checkpointing.

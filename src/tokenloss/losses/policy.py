@@ -192,7 +192,7 @@ def policy_loss(
 
 
 def _bounds(clip: tuple[float, float]) -> tuple[float, float]:
-    if not isinstance(clip, tuple | list) or len(clip) != 2:
+    if not isinstance(clip, (tuple, list)) or len(clip) != 2:
         raise TypeError(f"clip must be a pair such as (0.2, 0.28), but is {describe(clip)}.")
     below, above = (x if x == math.inf else check_number("clip", x, least=0) for x in clip)
     return below, above

@@ -104,7 +104,7 @@ def token_stats(
 def requested(name: str, stats: Sequence[str], has_target: bool = True) -> tuple[str, ...]:
     """The fields of a `TokenStats` for which the argument `stats` asks."""
     stats = (stats,) if isinstance(stats, str) else stats
-    if not isinstance(stats, tuple | list | set | frozenset):
+    if not isinstance(stats, (tuple, list, set, frozenset)):
         raise TypeError(f"{name} must be a list of names from {_OPTIONAL}, but is {stats!r}.")
     always = _ALWAYS if has_target else ("logsumexp",)
     for stat in stats:
