@@ -116,12 +116,14 @@ def test_the_uniform_term_of_smoothing_is_exact(place, dtype, weighted):
     check(tl.cross_entropy, reference.cross_entropy, problem, problem.ignoring(), **options)
 
 
-def test_fp16_is_sampled_from_masses_in_bf16(place):
-    """For its range. So it is as exact as bf16, and a loss scale leaves it finite."""
+@pytest.mark.parametrize("slope", [1024.0, 2.0**-21])
+def test_fp16_is_sampled_from_masses_in_bf16(place, slope):
+    """For its range. So it is as exact as bf16, whatever the loss scale."""
     problem = few_classes(place, torch.float16)
+    problem = problem.replace(**{name: x.float() for name, x in problem.tensors.items()})
     wide = problem.replace(**{name: x.double() for name, x in problem.tensors.items()})
-    found = run(tl.cross_entropy, problem, problem.target, upstream=1024.0)
-    exact = run(reference.cross_entropy, wide, problem.target, upstream=1024.0, materialize=True)
+    found = run(tl.cross_entropy, problem, problem.target, upstream=slope, autocast=torch.float16)
+    exact = run(reference.cross_entropy, wide, problem.target, upstream=slope, materialize=True)
     for name, result in exact.items():
         assert distance(found[name], result) <= torch.finfo(BF16).eps / 2 * result.norm()
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tokenloss
-from hf.models import DEVICE, batch, build, example, our_warnings, step
+from hf.models import DEVICE, batch, build, errors, example, our_warnings, step
 from tokenloss import hf
 
 
@@ -58,6 +58,13 @@ def test_it_measures_a_wrong_loss(monkeypatch):
     monkeypatch.setattr(tokenloss, "cross_entropy", lambda *x, **y: 1.25 * right(*x, **y))
     report = hf.verify(build(), batch())
     assert (report.loss_error, report.grad_error) == pytest.approx((0.25, 0.25), rel=1e-4)
+
+
+def test_sampled_gradients_reach_the_model_but_not_the_check():
+    model = hf.enable(build(), strict=True, grad_samples=4)
+    loss_error, grad_error = errors(step(model, batch()), step(build(), batch()))
+    assert loss_error < 1e-5 < 1e-2 < grad_error < 1
+    assert hf.verify(model, batch()).grad_error < 1e-5
 
 
 def test_it_needs_labels():

@@ -79,10 +79,11 @@ def make_plan(costs: Costs) -> Plan:
     least = bisect.bisect_left(
         range(2**62), True, key=lambda budget: bool(_best(costs._replace(budget=budget)))
     )
+    remedy = " Or lower grad_samples." if ("sample", 0) in costs.candidates else ""
     raise ValueError(
         f"memory_budget={costs.budget} bytes is too small for {costs.tokens} tokens and "
         f"{costs.classes} classes. Give at least {least} bytes; "
-        f"'{math.ceil(least / MIB)}MiB' will do."
+        f"'{math.ceil(least / MIB)}MiB' will do.{remedy}"
     )
 
 

@@ -34,7 +34,8 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Report:
     """Runs `model(**batch)` forward and backward with and without fusion, and compares the two.
 
     The model need not be enabled, and may be in either mode. Its gradients, its buffers and the
-    random state are left as they were. The stock step needs its usual memory.
+    random state are left as they were. The stock step needs its usual memory. `grad_samples` is
+    left out, since its noise would hide a fault.
     """
     inner = hooks.unwrap(model)
     if batch.get("labels") is None:
@@ -42,7 +43,8 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Report:
     found = hooks.detach(inner)
     try:
         stock_loss, stock_gradients = _step(model, batch)
-        hooks.enable(model, eval_logits=False, **({} if found is None else found.options))
+        options = {} if found is None else found.options
+        hooks.enable(model, eval_logits=False, **options | {"grad_samples": None})
         settings = inner._tokenloss
         settings.quiet = True
         loss, gradients = _step(model, batch)

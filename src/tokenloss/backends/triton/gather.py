@@ -17,8 +17,8 @@ BY_TOKEN, BY_CLASS = (256, 1, 8), (1024, 4, 8)
 
 
 def popular_count(classes: int, count: int, dtype: torch.dtype) -> int:
-    """A class is cheaper dense from about one token in a hundred, in 16 bits."""
-    return min(8 * count, classes // 16) // 16 * 16 if dtype.itemsize == 2 else 0
+    """A class is cheaper dense from one token in a hundred. fp32 is slow, and fp16 too narrow."""
+    return min(8 * count, classes // 16) // 16 * 16 if dtype == torch.bfloat16 else 0
 
 
 class Products:
