@@ -65,6 +65,7 @@ def measure(contenders, floor, exact, device, rounds):
 
     def first_calls(call):
         found = errors(call(), exact)
+        gc.collect()  # or the first call's garbage, freed meanwhile, would lower the peak
         return {"gib": round(peak_bytes(call, device) / GIB, 3), "error": found}
 
     results = {

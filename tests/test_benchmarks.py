@@ -63,6 +63,12 @@ def test_peers_that_cannot_run_are_listed():
     assert "ratio" in results["working"]
 
 
+def test_the_page_shows_the_committed_results():
+    from benchmarks import report
+
+    assert (report.DOCS / "benchmarks.md").read_text("utf-8") == report.page()
+
+
 def test_a_nan_error_misses_its_target():
     ours = {"ratio": 9.0, "gib": 0.0, "error": {"dH": float("nan"), "dW": 0.0}}
     assert measure.verdict(CASES[0], {"tokenloss": ours})["missed"] == ["time", "dH error"]
