@@ -18,7 +18,7 @@ class Place(NamedTuple):
 def place(request):
     """Each backend, on the GPU if there is one. Without one, kernels run in the interpreter."""
     if request.param == "triton":
-        pytest.importorskip("triton")
+        pytest.importorskip("triton", minversion="3.6")
     return Place("cuda" if HAS_GPU else "cpu", request.param)
 
 

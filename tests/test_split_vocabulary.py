@@ -29,7 +29,7 @@ def test_on_the_cpu(ranks):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the card runs the kernels")
 def test_the_kernels_in_the_interpreter():
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")
     launch(kernels, 2, "cpu", "triton")
 
 

@@ -14,7 +14,7 @@ FUSED_KERNELS = {"_matmul", "_pick", "_guard", "_combine", "_seal"}
 
 @pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_every_kernel_builds_and_fits(card):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.6")
     settings = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
     command = [sys.executable, Path(__file__).with_name("build_kernels.py"), card]
     printed = subprocess.check_output(command, env=os.environ | settings)

@@ -3,7 +3,9 @@
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from tokenloss.backends.protocol import Block, Factors, Remainder, Rows, Source, Stats
 from tokenloss.backends.triton import compare, draw, gather, project, scale, seal, sweep, thin
@@ -17,6 +19,8 @@ _FUSED_SHARED_MEMORY = 227 * 1024
 
 def obstacle(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str | None:
     """Why the kernels cannot run, if they cannot."""
+    if TorchVersion(triton.__version__) < "3.6":  # the tests fail on 3.4
+        return f"the kernels need Triton 3.6 or later, not {triton.__version__}"
     if torch.float64 in dtypes:
         return "the kernels do not take float64"
     if INTERPRETED:
