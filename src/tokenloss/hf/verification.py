@@ -43,8 +43,9 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Report:
     found = hooks.detach(inner)
     try:
         stock_loss, stock_gradients = _step(model, batch)
-        options = {} if found is None else found.options
-        hooks.enable(model, eval_logits=False, **options | {"grad_samples": None})
+        options = {} if found is None else dict(found.options)
+        options.pop("grad_samples", None)
+        hooks.enable(model, eval_logits=False, **options)
         settings = inner._tokenloss
         settings.quiet = True
         loss, gradients = _step(model, batch)
