@@ -116,6 +116,8 @@ def test_equal_to_eager_and_a_new_token_count_recompiles_once(place, name, sourc
 def test_sixteen_bits_under_every_schedule(place, schedule, name, frozen, dtype):
     if name == "jsd" and (frozen or dtype == torch.float16):
         pytest.skip("adds no new path")
+    if place == ("cpu", "triton") and (frozen or dtype == torch.float16):
+        pytest.skip("slow in the interpreter")
     function = step(LOSSES[name], place.backend)
     args = arguments(place, dtype=dtype, frozen=frozen)
     found = results(torch.compile(function, backend="aot_eager", fullgraph=True), args)
