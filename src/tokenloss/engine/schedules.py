@@ -85,7 +85,6 @@ def forward(
                 return _Run(job, backend, plan, None).forward(needs, goal, Bet(job.rows.live))
         chosen = job.rows.live.nonzero()[:, 0]
         if len(chosen) == job.tokens:
-            job = job._replace(rows=job.rows._replace(live=None))
             return _Run(job, backend, plan, None, clean=True).forward(needs, goal)
         plan = planner.make_plan(costs._replace(tokens=len(chosen)))
         return _Run(job, backend, plan, chosen).forward(needs, goal)
