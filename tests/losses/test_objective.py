@@ -6,13 +6,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import reference
 import tokenloss
 from engine.test_costs import Meter
+from properties import repeatable
 from reference import DTYPES, KINDS, assert_identical, check, make, run
 from schedules import forcing
 
@@ -318,13 +319,7 @@ def count_matmuls(problem, *arguments):
     return meter.products / (problem.target.numel() * problem.tensors["weight"].numel())
 
 
-@settings(
-    max_examples=30,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
+@repeatable(30)
 @given(st.data())
 def test_any_combination(data):
     def pick(*choices):

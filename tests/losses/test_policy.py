@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import reference
 import tokenloss
 from engine.test_costs import Meter
+from properties import repeatable
 from reference import DTYPES, KINDS, assert_identical, check, make, run
 from schedules import forcing
 
@@ -238,13 +239,7 @@ def test_advantages_of_a_square_batch_go_by_sequence():
         assert_identical(run(tokenloss.policy_loss, problem, problem.target, same), expected)
 
 
-@settings(
-    max_examples=40,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
+@repeatable(40)
 @given(st.data())
 def test_any_combination(data):
     def pick(*choices):

@@ -5,12 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import reference
 import tokenloss
 from engine.test_costs import Meter
+from properties import repeatable
 from reference import DTYPES, KINDS, assert_identical, check, make
 from schedules import forcing
 
@@ -204,13 +205,7 @@ def test_one_matmul_and_never_all_the_logits():
     assert meter.peak - drawn.nbytes <= 2**20
 
 
-@settings(
-    max_examples=25,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
+@repeatable(25)
 @given(st.data())
 def test_any_combination(data):
     def pick(*choices):
