@@ -1,9 +1,7 @@
 """Times the floor, the peers and tokenloss, interleaved in one process."""
 
 import argparse
-import importlib.metadata
 import json
-import platform
 import re
 import sys
 from dataclasses import asdict
@@ -12,10 +10,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cold, measure, peers
+from benchmarks import cold, measure
 from benchmarks.cases import CASES
 from benchmarks.problems import OURS
-from tokenloss._measure import device_name
 
 
 def pattern(text):
@@ -54,14 +51,6 @@ def parse_arguments(argv):
     return arguments
 
 
-def machine(device):
-    versions = {"python": platform.python_version(), "torch": torch.__version__}
-    for distribution in ("triton", *peers.DISTRIBUTIONS):
-        for found in importlib.metadata.distributions(name=distribution):
-            versions.setdefault(distribution, found.version)
-    return {"card": device_name(device), "versions": versions}
-
-
 def run_case(case, shape, arguments):
     """Measures and prints one case, and returns its record."""
     device = torch.device(shape.device)
@@ -93,7 +82,7 @@ def run_case(case, shape, arguments):
             for milliseconds, launches, kernel in measure.top_kernels(call, device):
                 print(f"  {milliseconds:9.3f} ms {launches:4}x {kernel[:80]}")
     return {
-        **machine(device),
+        **measure.machine(device),
         "shape": asdict(shape) | {"dtype": str(shape.dtype).removeprefix("torch.")},
         "target": {"ratio": case.ratio, "gib": case.gib, "error": case.error},
         "contenders": results,
@@ -104,7 +93,7 @@ def run_cold(arguments):
     result = cold.measure(arguments.tiny)
     print(f"  {result}  | target {cold.TARGET_SECONDS} s, and nothing for a new token count")
     return {
-        **machine(torch.device("cpu" if arguments.tiny else "cuda")),
+        **measure.machine(torch.device("cpu" if arguments.tiny else "cuda")),
         "target": {"seconds": cold.TARGET_SECONDS},
         "contenders": {OURS: result},
     }

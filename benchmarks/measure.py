@@ -2,12 +2,15 @@
 
 import functools
 import gc
+import importlib.metadata
+import platform
 import traceback
 
 import torch
 
+from benchmarks import peers
 from benchmarks.problems import OURS
-from tokenloss._measure import GIB, ROUND_MS, errors, median_ms, peak_bytes
+from tokenloss._measure import GIB, ROUND_MS, device_name, errors, median_ms, peak_bytes
 
 FLOOR, GRAPHED = "floor", "ours-graphed"
 METHOD = (
@@ -18,6 +21,14 @@ METHOD = (
     "returned gradients included. Errors are against the plain formula in twice the precision: "
     "mean absolute for the value, relative in norm for gradients."
 )
+
+
+def machine(device):
+    versions = {"python": platform.python_version(), "torch": torch.__version__}
+    for distribution in ("triton", *peers.DISTRIBUTIONS):
+        for found in importlib.metadata.distributions(name=distribution):
+            versions.setdefault(distribution, found.version)
+    return {"card": device_name(device), "versions": versions}
 
 
 def release_memory():

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from benchmarks import measure
+from benchmarks import measure, sweep
 from benchmarks.__main__ import main
 from benchmarks.cases import CASES
 
@@ -47,6 +47,13 @@ def test_runs_merge_into_one_file(tmp_path):
 def test_cold_call_runs_in_its_own_process(tmp_path):
     result = run(tmp_path / "out.json", "--only", "cold")["cold"]["contenders"]["tokenloss"]
     assert list(result["kernels_by_new_token_count"].values()) == [[]] * 4
+
+
+def test_the_sweep_sets_memory_against_the_plan(tmp_path):
+    assert sweep.main(["--tiny", "--rounds", "1", "--out", str(tmp_path / "out.json")]) == 0
+    points = json.loads((tmp_path / "out.json").read_text())["points"]
+    assert {point["axis"] for point in points} == {"tokens", "classes", "budget"}
+    assert all(0 < x["held"] <= x["planned"] <= x["budget"] for x in points if x["budget"])
 
 
 def test_peers_that_cannot_run_are_listed():
