@@ -36,8 +36,8 @@ def compare(
     slopes: Stats | None = None,
     out: Block | None = None,
 ) -> None:
-    _compare[(len(stats.shift),)](
-        view_of(block),
+    _compare[(stats.shift.shape[0],)](
+        view := view_of(block),
         view_of(teacher),
         rows,
         stats,
@@ -50,7 +50,7 @@ def compare(
         GRADIENT=slopes is not None,
         NEW_STUDENT=measure and not block.measured,
         NEW_TEACHER=measure and not teacher.measured,
-        **launch_options(block.classes, *(MEASURED if block.form == "offsets" else UNMEASURED)),
+        **launch_options(view, *(MEASURED if block.form == "offsets" else UNMEASURED)),
     )
 
 
@@ -92,9 +92,13 @@ def _compare(
                 columns, logits, _, share, pull = _tile(
                     view, teacher, row, step, known, KIND, LINES, ""
                 )
-                shares += lane_sum(by_lane(tl.where(columns < view.classes, share, 0.0), LANES))
+                shares += lane_sum(
+                    by_lane(view, tl.where(columns < view.classes, share, 0.0), LANES)
+                )
                 if KIND != "forward":
-                    pulls += lane_sum(by_lane(tl.where(columns < view.classes, pull, 0.0), LANES))
+                    pulls += lane_sum(
+                        by_lane(view, tl.where(columns < view.classes, pull, 0.0), LANES)
+                    )
                 if AT_ONCE:
                     gradient = tl.load(slopes.divergence + row) * pull
                     write(out, row, columns, chain(view, gradient, logits, coldness))

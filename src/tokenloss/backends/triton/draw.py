@@ -24,9 +24,10 @@ from tokenloss.backends.triton.views import (
 
 def draw(block: Block, rows: Rows, stats: Stats, generator: torch.Generator | None) -> None:
     seed = torch.randint(2**62, (1,), generator=generator, device=block.values.device)
-    options = launch_options(block.classes, 64, 512)
+    view = view_of(block)
+    options = launch_options(view, 64, 512)
     steps = triton.next_power_of_2(-(-block.classes // (options["LINES"] * protocol.TILE)))
-    _draw[(len(rows.target),)](view_of(block), rows, stats, seed, STEPS=steps, **options)
+    _draw[(len(rows.target),)](view, rows, stats, seed, STEPS=steps, **options)
 
 
 @triton.jit

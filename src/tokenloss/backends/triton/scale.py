@@ -15,7 +15,7 @@ def scale_rows(
     rows, width = values.shape
     if not rows:
         return
-    columns = min(triton.next_power_of_2(width), 1024)
+    columns = min(1 << (width - 1).bit_length(), 1024)
     lines = 4096 // columns
     _scale[(min(-(-rows // lines) * -(-width // columns), 16 * cores),)](
         values,

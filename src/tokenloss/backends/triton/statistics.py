@@ -114,16 +114,18 @@ def measure_row(
         logits = read_logits(view, row, columns, lines, coldness, "")
         inside = columns < view.classes
         if stats.mean_logit is not None:
-            totals += lane_sum(by_lane(tl.where(inside, logits, 0.0), LANES))
+            totals += lane_sum(by_lane(view, tl.where(inside, logits, 0.0), LANES))
         if stats.weighted_logit is not None:
             weights = tl.load(view.class_weight + columns, inside, 0.0)
-            weighted += lane_sum(by_lane(tl.where(inside, logits, 0.0) * weights, LANES))
+            weighted += lane_sum(by_lane(view, tl.where(inside, logits, 0.0) * weights, LANES))
         if step == steps - 1:
             logits = _keep_only(logits, inside)
         if stats.argmax is not None:
-            best_logit = lane_max(by_lane(logits, LANES))
-            is_best = by_lane(logits, LANES) == best_logit[None, :, None]
-            first = tl.min(tl.min(tl.where(is_best, by_lane(columns, LANES), view.classes), 0), 1)
+            best_logit = lane_max(by_lane(view, logits, LANES))
+            is_best = by_lane(view, logits, LANES) == best_logit[None, :, None]
+            first = tl.min(
+                tl.min(tl.where(is_best, by_lane(view, columns, LANES), view.classes), 0), 1
+            )
             bests = tl.where(best_logit > best_logits, first, bests)
             best_logits = tl.maximum(best_logit, best_logits)
         if rows.target is not None and step == target // (LINES * TILE):
@@ -132,8 +134,8 @@ def measure_row(
             words = tl.load(ids.bits + row * ids.words + (columns >> 5), inside, 0)
             logits = tl.where(((words >> (columns & 31)) & 1) == 0, logits, -INF)
 
-        new_tops = tl.maximum(tops, lane_max(by_lane(logits, LANES)))
-        gaps, decay = by_lane(logits, LANES) - new_tops[None, :, None], exp(tops - new_tops)
+        new_tops = tl.maximum(tops, lane_max(by_lane(view, logits, LANES)))
+        gaps, decay = by_lane(view, logits, LANES) - new_tops[None, :, None], exp(tops - new_tops)
         masses = exp(gaps)
         if stats.entropy is not None:
             moments = decay * (moments + (rests + peaks) * finite_gap(tops - new_tops))

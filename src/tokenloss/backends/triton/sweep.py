@@ -45,8 +45,8 @@ def sweep(
     layout = ONE_READ
     if measure and slopes is not None:
         layout = LONG_ROW if block.classes * block.values.element_size() > 2**17 else SHORT_ROW
-    _sweep[(len(stats.shift),)](
-        view_of(block),
+    _sweep[(stats.shift.shape[0],)](
+        view := view_of(block),
         rows,
         stats,
         slopes,
@@ -55,7 +55,7 @@ def sweep(
         MEASURE=measure,
         GRADIENT=slopes is not None,
         IDS=triton.next_power_of_2(ids.size) if ids else 0,
-        **launch_options(block.classes, *layout),
+        **launch_options(view, *layout),
     )
 
 

@@ -25,7 +25,7 @@ def thin(block: Block, rows: Rows, out: Sparse) -> None:
     running = out.columns.new_empty(tokens, groups, dtype=torch.int32)
     one, room = fixed_point(count, block.classes)
     _thin[(tokens,)](
-        view_of(block),
+        view := view_of(block),
         rows,
         out,
         running,
@@ -34,7 +34,7 @@ def thin(block: Block, rows: Rows, out: Sparse) -> None:
         ONE=one,
         HALVINGS=groups.bit_length(),
         HAS_TARGET=block.form != "exponentials",
-        **launch_options(block.classes, 32, 256, 64),
+        **launch_options(view, 32, 256, 64),
     )
 
 

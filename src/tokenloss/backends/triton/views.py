@@ -20,6 +20,7 @@ class View(NamedTuple):
     column_stride: int
     width: int
     padded: int | None  # 1 if it is wider than its classes
+    unaligned: int | None  # 1 if a thread must load one number at a time
     places: Tensor | None
     tops: Tensor | None
     tops_stride: int | None
@@ -32,6 +33,12 @@ class View(NamedTuple):
     class_weight: Tensor | None
 
 
+def is_aligned(values: Tensor) -> bool:
+    """Whether Triton can tell that wide loads are safe."""
+    row_stride, column_stride = values.stride()
+    return column_stride == 1 and (row_stride | values.shape[1] | values.data_ptr()) % 16 == 0
+
+
 def view_of(block: protocol.Block) -> View:
     values, tops = block.values, block.tops
     return View(
@@ -40,6 +47,7 @@ def view_of(block: protocol.Block) -> View:
         values.stride(1),
         values.shape[1],
         1 if values.shape[1] > block.classes else None,
+        None if is_aligned(values) else 1,
         block.places,
         tops,
         None if tops is None else tops.stride(0),
@@ -53,9 +61,10 @@ def view_of(block: protocol.Block) -> View:
     )
 
 
-def launch_options(classes: int, lines: int, lanes: int, registers: int = 0) -> dict[str, Any]:
+def launch_options(view: View, lines: int, lanes: int, registers: int = 0) -> dict[str, Any]:
     """For a kernel in which up to `lanes` threads walk a row in tiles of up to `[lines, TILE]`."""
-    lines = min(lines, max(4, 1 << ((classes - 1) // protocol.TILE).bit_length()))
+    lines //= 2 if view.unaligned else 1  # narrow loads need a register each
+    lines = min(lines, max(4, 1 << ((view.classes - 1) // protocol.TILE).bit_length()))
     lanes = min(lanes, lines * protocol.TILE // 8)
     options = {"LINES": lines, "LANES": lanes, "num_warps": lanes // (32 if ON_NVIDIA else 64)}
     if registers and ON_NVIDIA:
@@ -71,9 +80,10 @@ def tile_at(step, LINES: tl.constexpr):
 
 
 @triton.jit
-def by_lane(tile, LANES: tl.constexpr):
-    """A tile as `[runs, LANES, 8]`. Axes 0 and 2 then lie within a thread, and reduce for free."""
-    return tile.reshape(tile.numel // (LANES * 8), LANES, 8)
+def by_lane(view, tile, LANES: tl.constexpr):
+    """A tile as `[runs, LANES, load]`. Axes 0 and 2 lie within a thread, and reduce for free."""
+    LOAD: tl.constexpr = 8 if view.unaligned is None else 1
+    return tile.reshape(tile.numel // (LANES * LOAD), LANES, LOAD)
 
 
 @triton.jit
