@@ -5,10 +5,16 @@ from unittest import mock
 
 from tokenloss.engine import plan
 
+# Compiled code settles what to keep from this function alone.
+TOKENS_TO_KEEP = {
+    "keep some": lambda tokens, *_: (tokens + 1) // 2,
+    "recompute": lambda *_: 0,
+}
+
 
 @contextlib.contextmanager
-def forcing(schedule):
-    make_plan = plan.make_plan
+def forcing(name):
+    make_plan, schedule = plan.make_plan.__wrapped__, name.removesuffix(" some")
 
     def forced(costs):
         names = [name for name, _ in costs.candidates]
@@ -18,7 +24,7 @@ def forcing(schedule):
             and names[0] not in ("forward", "sample")
             and (schedule != "stream" or schedule in names)
         ):
-            costs = costs._replace(candidates=((schedule, 0),))
+            costs = costs._replace(candidates=((schedule, 100),))
         chosen = make_plan(costs)
         if not has_head:
             return chosen
@@ -30,8 +36,6 @@ def forcing(schedule):
             slab=chosen.slab if chosen.schedule == "stream" else min(slab, chosen.slab),
         )
 
-    # Compiled code settles whether to keep from the habits alone.
-    names = ("CPU", "GPU") if schedule == "recompute" else ()
-    habits = {name: getattr(plan, name)._replace(kept_bytes=0) for name in names}
-    with mock.patch.multiple(plan, make_plan=forced, **habits):
+    to_keep = TOKENS_TO_KEEP.get(name, plan.tokens_to_keep)
+    with mock.patch.multiple(plan, make_plan=forced, tokens_to_keep=to_keep):
         yield

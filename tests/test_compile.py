@@ -144,7 +144,7 @@ def test_one_graph_serves_token_counts_that_are_kept_and_recomputed(place, monke
     counter = CompileCounterWithBackend("aot_eager")
     function = step(LOSSES["logprobs"], place.backend)
     compiled = torch.compile(function, backend=counter, fullgraph=True)
-    for length in (5, 7, 13, 6):
+    for length in (5, 7, 13, 6, 400):
         args = arguments(place, tokens=(3, length))
         assert_same(results(compiled, args), results(function, args))
     assert counter.frame_count == 2

@@ -111,7 +111,7 @@ def two_ranks():
         ours, plain = (train(ddp(Model(tied)), ddp.no_sync, fused=x) for x in (True, False))
         assert_as_good_as_plain(ours, plain, tied)
 
-    schedules = itertools.cycle(["keep", "stream", "recompute"])
+    schedules = itertools.cycle(["keep some", "stream", "recompute"])
     for tied, apart, reshard, mixed in itertools.product([False, True], repeat=4):
         policy = MixedPrecisionPolicy(torch.bfloat16 if mixed else None, torch.float32)
         model = sharded(tied, apart, reshard_after_forward=reshard, mp_policy=policy)

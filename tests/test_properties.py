@@ -11,7 +11,7 @@ from schedules import forcing
 
 FEW_TOKENS = [(5,), (1,), (1, 4), (3, 2), (2, 2, 2)]
 TOKENS = [*FEW_TOKENS, (17,), (65,), (4, 9), (2, 3, 8)]
-SCHEDULES = st.sampled_from(["keep", "stream", "recompute"])
+SCHEDULES = st.sampled_from(["keep", "keep some", "stream", "recompute"])
 STATS = st.lists(st.sampled_from(["entropy", "mean_logit", "argmax"]), unique=True).map(tuple)
 
 

@@ -107,7 +107,7 @@ def everything(device, backend):
 
 def kernels(device, backend):
     build = maker(device, backend)
-    for schedule in ("keep", "stream", "recompute"):
+    for schedule in ("keep some", "stream", "recompute"):
         with forcing(schedule):
             check_loss(build(dtype=BF16, bias=True, softcap=30.0), z_loss=0.01)
             check_divergence("js_divergence", build(dtype=BF16), build(dtype=BF16, seed=1))

@@ -19,8 +19,8 @@ from tokenloss.checks import (
     describe,
     is_distributed,
 )
-from tokenloss.engine.autograd import materialize
 from tokenloss.engine.job import Options
+from tokenloss.engine.plain import materialize
 
 _LEAVES = ("hidden", "weight", "bias", "low_rank[0]", "low_rank[1]")
 

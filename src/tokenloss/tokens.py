@@ -73,7 +73,7 @@ class Tokens:
         values = values.to(self.device)
         if self.shift and self.shape[-1]:
             values = F.pad(values[..., 1:], (0, 1), value=last)
-        return values.reshape(-1).contiguous()
+        return (values if values.dim() == 1 else values.reshape(-1)).contiguous()
 
     def per_token(self, name: str, values: Tensor) -> Tensor:
         """A per-token input as a vector of floats, with zeros for the masked tokens."""

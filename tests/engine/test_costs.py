@@ -74,6 +74,7 @@ def test_no_matmul_is_wasted(dtype, loss, frozen, expected):
     ("name", "loss", "frozen", "expected"),
     [
         ("keep", tokenloss.logprobs, (), 3),
+        ("keep some", tokenloss.logprobs, (), 3 + 16 / 33),
         ("stream", tokenloss.cross_entropy, (), 3),
         ("stream", tokenloss.logprobs, ("weight",), 2),
         ("recompute", tokenloss.cross_entropy, (), 4),
@@ -83,6 +84,15 @@ def test_no_matmul_is_wasted(dtype, loss, frozen, expected):
 def test_matmuls_of_each_schedule(name, loss, frozen, expected):
     with forcing(name):
         assert matmuls(loss, make(CPU, frozen=frozen)) == expected
+
+
+@pytest.mark.parametrize("dtype", reference.DTYPES, ids=str)
+@pytest.mark.parametrize("stats", [(), ("entropy",)], ids=["plain", "entropy"])
+def test_kept_and_recomputed_tokens_add_up(place, dtype, stats):
+    problem = make(place, dtype=dtype, tokens=(6 if interpreted(place) else 96,), bias=True)
+    arguments = tokenloss.token_stats, reference.token_stats, problem, problem.ignoring()
+    with forcing("keep some"):
+        check(*arguments, stats=stats)
 
 
 def test_options_and_reported_statistics_cost_no_matmul():

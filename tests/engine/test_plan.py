@@ -1,11 +1,13 @@
 """The plans that a Hopper card gets, from shapes alone."""
 
+import itertools
+
 import pytest
 import torch
 
 import tokenloss
 from tokenloss.engine import plan
-from tokenloss.engine.costs import count_costs, schedules
+from tokenloss.engine.costs import candidates, count_costs
 from tokenloss.tokens import Tokens
 
 GIB = 2**30
@@ -19,7 +21,7 @@ def plan_for(tokens, width=4096, classes=128_256, scalar=True, frozen=False, **o
     target = torch.empty(tokens, dtype=torch.int64, device="meta")
     job = Tokens(tokenloss.linear(hidden, weight, **options), target).job(("logprob",))
     needs = True, not frozen, False, False, False
-    return plan.make_plan(count_costs(job, backend, needs, schedules(job, needs, scalar)))
+    return plan.make_plan(count_costs(job, backend, needs, candidates(job, needs, scalar)))
 
 
 @pytest.mark.parametrize(
@@ -27,7 +29,7 @@ def plan_for(tokens, width=4096, classes=128_256, scalar=True, frozen=False, **o
     [
         ({}, "stream"),
         ({"scalar": False}, "keep"),
-        ({"scalar": False, "classes": 256_000}, "recompute"),
+        ({"scalar": False, "classes": 1_000_000}, "recompute"),
         ({"scalar": False, "classes": 256_000, "frozen": True}, "stream"),
         ({"memory_budget": "384MiB"}, "recompute"),
     ],
@@ -35,6 +37,19 @@ def plan_for(tokens, width=4096, classes=128_256, scalar=True, frozen=False, **o
 )
 def test_the_schedule(options, schedule):
     assert plan_for(8192, **options).schedule == schedule
+
+
+@pytest.mark.parametrize("classes", [32_000, 128_256, 262_144])
+def test_what_is_computed_again_grows_without_a_cliff(classes):
+    counts = [round(4096 * 1.02**step) for step in range(180)]
+    matmuls = [4 - plan_for(x, classes=classes, scalar=False).kept / x for x in counts]
+    assert (matmuls[0], matmuls[-1]) == (3, 4)
+    assert all(after / before < 1.03 for before, after in itertools.pairwise(matmuls))
+
+
+def test_a_larger_budget_keeps_more():
+    kept = [plan_for(8192, scalar=False, memory_budget=f"{x}GiB").kept for x in (1, 1.5, 2, 3)]
+    assert 0 < kept[0] < kept[1] < kept[2] < kept[3] == 8192
 
 
 @pytest.mark.parametrize("scalar", [True, False])

@@ -237,7 +237,10 @@ def _gradient(block: Block, rows: Rows, stats: Stats, slopes: Stats) -> Tensor:
         surprise = (logprobs + stats.entropy[:, None]).mul_(probs).mul_(slopes.entropy[:, None])
         return probs.mul_(factor).sub_(surprise)
 
-    gradient = smooth_part(logprobs, common)
+    if slopes.entropy is None and slopes.rest_logprob is None:
+        gradient = logprobs.exp_().mul_(common)  # in place, to stay in a CPU's cache
+    else:
+        gradient = smooth_part(logprobs, common)
     if slopes.rest_logprob is not None:
         within_rest = logprobs.sub_(stats.rest_logprob.nan_to_num(neginf=0)[:, None]).exp_()
         gradient += within_rest.mul_(slopes.rest_logprob[:, None])

@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,23 +16,21 @@ from tokenloss.engine.job import Goal, Job, mapped
 
 def statistics(job: Job) -> Stats:
     """Each token's statistics, of which those in `job.differentiable` carry gradients."""
-    return _run(job, None)[0]
+    return _statistics(job, needs_of(job))
 
 
 def total(job: Job, goal: Goal) -> tuple[Tensor, Stats]:
     """The goal's value, and the statistics behind it, detached.
 
-    Where it saves work, the gradients of the logits' inputs are made during forward. They hang on
-    a `carrier` of value 0, and the objective's own graph serves whatever else it depends on.
+    Where it saves work, the gradients of the logits' inputs are made during forward. The
+    objective's own graph then serves whatever else it depends on.
     """
-    stats, carrier = _run(job, goal if _gains_from_streaming(job, goal) else None)
-    losses = goal.objective.losses(stats, *goal.per_token)
-    if job.rows.live is not None and not goal.is_linear:
-        losses = losses.where(job.rows.live, 0)
-    loss = losses.sum() / goal.divisor
-    if carrier is not None:
-        loss = loss + carrier if torch.compiler.is_compiling() else autograd.attach(loss, carrier)
-    return loss, mapped(stats, Tensor.detach)
+    needs = needs_of(job)
+    if any(needs) and _gains_from_streaming(job, goal):
+        run = ops.total if torch.compiler.is_compiling() else _uncompiled(autograd.total)
+        return run(job, needs, goal)
+    stats = _statistics(job, needs)
+    return goal.value(stats, job.rows.live), mapped(stats, Tensor.detach) if any(needs) else stats
 
 
 def needs_of(job: Job) -> Needs:
@@ -39,22 +38,21 @@ def needs_of(job: Job) -> Needs:
     return tuple(wanted and leaf is not None and leaf.requires_grad for leaf in job.student.leaves)
 
 
-def _run(job: Job, goal: Goal | None) -> tuple[Stats, Tensor | None]:
-    needs = needs_of(job)
+def _statistics(job: Job, needs: Needs) -> Stats:
     if job.is_sampled and any(needs):
         sampled.check(job)
-    measure = ops.measure if torch.compiler.is_compiling() else _eager_measure()
-    return measure(job, needs, goal if any(needs) else None)
+    run = ops.statistics if torch.compiler.is_compiling() else _uncompiled(autograd.statistics)
+    return run(job, needs)
 
 
-def _eager_measure() -> Callable[..., tuple[Stats, Tensor | None]]:
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Where Dynamo has given up on a caller, it must not try the engine's loops instead."""
-    return _hidden_measure() if "torch._dynamo" in sys.modules else autograd.measure
+    return _disabled(function) if "torch._dynamo" in sys.modules else function
 
 
 @functools.cache
-def _hidden_measure() -> Callable[..., tuple[Stats, Tensor | None]]:
-    return torch.compiler.disable(autograd.measure)  # not at import: it would load Dynamo
+def _disabled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function)  # not at import: it would load Dynamo
 
 
 def _gains_from_streaming(job: Job, goal: Goal) -> bool:

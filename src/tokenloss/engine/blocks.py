@@ -12,10 +12,6 @@ from tokenloss.backends.protocol import TILE, Backend, Block, Form, Rows, Source
 from tokenloss.engine.costs import block_dtype, is_usable, padded
 
 
-def cut(size: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
-
-
 class TokenRows(NamedTuple):
     """A tensor `[..., width]` as a matrix, with each token's row when they are not in order."""
 
@@ -25,6 +21,8 @@ class TokenRows(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor, chosen: Tensor | None = None) -> "TokenRows":
         """Never a copy, whatever the strides. `chosen` picks some of the tokens."""
+        if tensor.dim() == 2:
+            return cls(tensor, chosen)
         width = tensor.shape[-1]
         axes = [
             axis for axis in zip(tensor.shape[:-1], tensor.stride(), strict=False) if axis[0] != 1
@@ -69,6 +67,32 @@ class Buffer(NamedTuple):
 def columns_of(matrix: Tensor, classes: slice, vocab: int) -> Tensor:
     """The columns for `classes`. The last of them take the padding along."""
     return matrix[:, classes.start : None if classes.stop == vocab else classes.stop]
+
+
+def block_of(
+    source: Source,
+    form: Form,
+    values: Tensor,
+    classes: slice,
+    places: Tensor | None,
+    tops: Tensor | None = None,
+    wanted: Tensor | None = None,
+) -> Block:
+    """`values`, described as the source's `classes`."""
+    return Block(
+        form,
+        values,
+        classes.stop - classes.start,
+        vocab=source.vocab,
+        first=source.first + classes.start,
+        places=places,
+        tops=tops,
+        scale=source.scale,
+        softcap=source.softcap,
+        bias=None if source.bias is None else source.bias[classes],
+        class_weight=None if source.class_weight is None else source.class_weight[classes],
+        wanted=wanted,
+    )
 
 
 def take_block(block: Block, tokens: slice) -> Block:
@@ -135,26 +159,11 @@ class Reader:
         wanted: Tensor | None = None,
     ) -> Block:
         """The block that lies in `buffer`, or in logits that already exist."""
-        source, index, tops = self.source, None, None
-        if buffer is None:
-            values, index = self.inputs.part(tokens)
-            values = columns_of(values, classes, source.classes)
-        else:
-            values, tops = buffer
-        return Block(
-            form,
-            values,
-            classes.stop - classes.start,
-            vocab=source.vocab,
-            first=source.first + classes.start,
-            places=index,
-            tops=tops,
-            scale=source.scale,
-            softcap=source.softcap,
-            bias=None if source.bias is None else source.bias[classes],
-            class_weight=None if source.class_weight is None else source.class_weight[classes],
-            wanted=wanted,
-        )
+        if buffer is not None:
+            return block_of(self.source, form, buffer.values, classes, None, buffer.tops, wanted)
+        values, places = self.inputs.part(tokens)
+        values = columns_of(values, classes, self.source.classes)
+        return block_of(self.source, form, values, classes, places)
 
     def fill(self, block: Block, chunk: Source, rows: Rows, stats: Stats, measure: bool) -> Block:
         """Run the matmul for `block`. A fused one also writes `stats`, if `measure`."""

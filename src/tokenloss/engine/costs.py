@@ -7,7 +7,7 @@ from tokenloss.backends.matmul import is_native
 from tokenloss.backends.protocol import TILE, Backend, Form, Source, precise
 from tokenloss.backends.sparse import GROUP
 from tokenloss.engine.job import Job
-from tokenloss.engine.plan import CPU, GPU, Candidates, Costs
+from tokenloss.engine.plan import CPU, GPU, Candidates, Costs, Habits
 
 Needs = tuple[bool, ...]
 """Which of a source's inputs, weight, bias, u and b get a gradient."""
@@ -58,17 +58,19 @@ def waits_for_scale(job: Job) -> bool:
     return job.student.weight is not None and job.student.dtype == torch.float16
 
 
-def schedules(job: Job, needs: Needs, scalar: bool) -> Candidates:
+def habits_of(job: Job) -> Habits:
+    return CPU if job.student.inputs.is_cpu else GPU
+
+
+def candidates(job: Job, needs: Needs, scalar: bool) -> Candidates:
     """The schedules that can serve a scalar goal, or else per-token results."""
     if not any(needs):
         return (("forward", 0),)
     if job.is_sampled:
         return (("sample", 0),)
-    if not job.heads:
-        return (("stream" if scalar else "recompute", 0),)
     if scalar:
         return ("stream", 0), ("recompute", len(job.heads))
-    general: Candidates = ("keep", 0), ("recompute", len(job.heads))
+    general: Candidates = ("keep", len(job.heads)), ("recompute", len(job.heads))
     _, weight, bias, _, b = needs
     frozen = job.student.weight is not None and not (weight or bias or b)
     if not frozen or job.differentiable[0] not in ("logprob", "divergence"):
@@ -78,7 +80,7 @@ def schedules(job: Job, needs: Needs, scalar: bool) -> Candidates:
     return ("stream", 0 if len(job.differentiable) == 1 else 0.5), *general
 
 
-def count_costs(job: Job, backend: Backend, needs: Needs, candidates: Candidates) -> Costs:
+def count_costs(job: Job, backend: Backend, needs: Needs, allowed: Candidates) -> Costs:
     student, device = job.student, job.student.inputs.device
     classes, number = student.planned_classes, precise(student.dtype).itemsize
     ids = 0 if job.rows.ids is None else job.rows.ids.shape[1]
@@ -88,7 +90,7 @@ def count_costs(job: Job, backend: Backend, needs: Needs, candidates: Candidates
         stored = student.shard.widest
         fixed += 8 * job.tokens * (student.shard.ranks + 1) * (_EXCHANGED + 4 * ids)
     measure_row = classes // 8 + 8 if ids and job.heads else 0
-    block_entry = measure_entry = 0.0
+    partial_row, block_entry, measure_entry = 0, 0.0, 0.0
     for head in job.heads:
         fused = backend.fuses(head)
         rank = 0 if head.b is None else head.b.shape[1]
@@ -101,7 +103,7 @@ def count_costs(job: Job, backend: Backend, needs: Needs, candidates: Candidates
         if fused:
             extras = {"entropy", "mean_logit", "weighted_logit", "argmax"}
             partials = 2 + len(extras.intersection(job.differentiable + job.reported))
-            measure_row += 4 * partials * -(-classes // TILE)
+            partial_row += 4 * partials * -(-classes // TILE)
         block_entry += _entry_bytes(block_form(job, head, backend, True), head)
         measure_entry += _entry_bytes(block_form(job, head, backend, False), head)
 
@@ -133,9 +135,10 @@ def count_costs(job: Job, backend: Backend, needs: Needs, candidates: Candidates
         tokens=job.tokens,
         classes=classes,
         columns=padded(classes),
-        candidates=candidates,
+        candidates=allowed,
         fixed=fixed,
-        measure_row=measure_row,
+        measure_row=measure_row + partial_row,
+        partial_row=partial_row,
         gradient_row=gradient_row,
         block_entry=block_entry,
         measure_entry=measure_entry,
@@ -147,7 +150,7 @@ def count_costs(job: Job, backend: Backend, needs: Needs, candidates: Candidates
         unscaled=unscaled,
         strip_entry=number * backend.temporaries(job.teacher is not None),
         tiled=not all(is_native(head.dtype, device) for head in job.heads),
-        habits=CPU if device.type == "cpu" else GPU,
+        habits=habits_of(job),
         budget=job.options.memory_budget,
     )
 

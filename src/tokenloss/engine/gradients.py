@@ -11,10 +11,8 @@ from tokenloss.backends.protocol import Backend, Block, Factors, Slot, Source, S
 from tokenloss.engine.blocks import TokenRows, columns_of
 from tokenloss.engine.costs import Needs, padded
 from tokenloss.engine.job import mapped
+from tokenloss.engine.outcome import Gradients
 from tokenloss.engine.plan import Plan
-
-Gradients = tuple[Slot, ...]
-"""Of a source's inputs, weight, bias, u and b. Those of inputs and u have one row per token."""
 
 Piece = tuple[Block, Factors | None]
 """A block of the logits' gradient, perhaps up to a factor for each row."""
@@ -34,10 +32,13 @@ class DenseGradient:
     def prepare(self, slopes: Stats, temperature: Tensor | None) -> Stats:
         return slopes
 
-    def destination(self, block: Block, tokens: slice, reuse: bool) -> Block:
-        matrix, index = self.rows.part(tokens)
-        values = columns_of(matrix, self.source.span(block), self.source.classes)
-        return block._replace(values=values, places=index)
+    def destination(self, block: Block, tokens: slice | None = None, reuse: bool = False) -> Block:
+        """Where the gradient of `block` goes. Without `tokens`, the block is all the logits."""
+        values, places = self.rows
+        if tokens is not None:
+            values, places = self.rows.part(tokens)
+            values = columns_of(values, self.source.span(block), self.source.classes)
+        return block._replace(values=values, places=places)
 
     def add(self, tokens: slice, chunk: Source, pieces: Iterable[Piece]) -> None:
         for _ in pieces:  # each is written in place as it is made
@@ -71,7 +72,7 @@ class HeadGradient:
         self.scratch: Tensor | None = None
         tokens = source.inputs.numel() // source.inputs.shape[-1]
         computed = tokens if chosen is None else len(chosen)
-        rounds_little = computed <= plan.backward_rows * backend.rounded_sums
+        rounds_little = len(plan.chunks(computed, plan.backward_rows)) <= backend.rounded_sums
 
         def by_token(like: Tensor) -> Tensor:
             make = like.new_empty if chosen is None else like.new_zeros

@@ -61,7 +61,7 @@ class Job(NamedTuple):
             names.append("total_pull")
             if self.divergence.kind != "soft":
                 names += ["teacher_shift", "teacher_log_total"]
-        return [name for name in Stats._fields if name in names]
+        return list(dict.fromkeys(names))
 
     @property
     def is_sampled(self) -> bool:
@@ -106,9 +106,25 @@ class Goal(NamedTuple):
     def is_linear(self) -> bool:
         return isinstance(self.objective, WeightedSum)
 
-    def slopes(self, stats: Stats, fields: tuple[str, ...], tokens: Tensor | slice) -> Stats:
-        """The goal's derivatives by `fields` of `stats`, which describes only `tokens`."""
-        per_token: list[Slot] = [x if x is None else x.detach()[tokens] for x in self.per_token]
+    def divided(self) -> "Goal":
+        """The same goal. If it is linear, its slopes then cost nothing more."""
+        if not self.is_linear:
+            return self
+        return Goal(self.objective, tuple(x / self.divisor for x in self.per_token), 1)
+
+    def value(self, stats: Stats, live: Tensor | None) -> Tensor:
+        losses = self.objective.losses(stats, *self.per_token)
+        if live is not None and not self.is_linear:
+            losses = losses.where(live, 0)
+        return losses.sum() / self.divisor
+
+    def slopes(
+        self, stats: Stats, fields: tuple[str, ...], tokens: Tensor | slice | None = None
+    ) -> Stats:
+        """The goal's derivatives by `fields` of `stats`, which may describe only some `tokens`."""
+        per_token = self.per_token
+        if tokens is not None:
+            per_token = tuple(x if x is None else x[tokens] for x in per_token)
         if isinstance(self.objective, WeightedSum):
             found = dict(zip(self.objective.fields, per_token, strict=True))
         else:
@@ -125,7 +141,7 @@ def unit_goal(job: Job) -> Goal:
 
 
 def _differentiate(
-    objective: Objective, stats: Stats, fields: tuple[str, ...], per_token: list[Tensor]
+    objective: Objective, stats: Stats, fields: tuple[str, ...], per_token: tuple[Slot, ...]
 ) -> dict[str, Tensor]:
     # Identity hooks hide this small graph from activation checkpointing and offloading.
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
@@ -135,7 +151,8 @@ def _differentiate(
     )
     with dispatch, hooks, torch.enable_grad():
         leaves = {name: getattr(stats, name).detach().requires_grad_() for name in fields}
-        losses = objective.losses(stats._replace(**leaves), *per_token)
+        constants = (x if x is None else x.detach() for x in per_token)
+        losses = objective.losses(stats._replace(**leaves), *constants)
         found = {}
         if losses.requires_grad:
             slopes = torch.autograd.grad(

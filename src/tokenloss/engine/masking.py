@@ -12,6 +12,10 @@ def may_drop_masked(job: Job) -> bool:
     return not (job.rows.live.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+class LostBetError(Exception):
+    """Too many tokens are masked to compute them all."""
+
+
 class Bet:
     """That so few tokens are masked that gathering the others would cost more than it saves.
 
@@ -21,13 +25,15 @@ class Bet:
 
     def __init__(self, live: Tensor) -> None:
         count = live.sum()
-        self.least = len(live) - len(live) // 64
-        self.holds = count >= self.least
+        self._least = len(live) - len(live) // 64
+        self.holds = count >= self._least
         self._count = count.to("cpu", non_blocking=True)
         self._arrival = torch.cuda.current_stream().record_event() if live.is_cuda else None
 
-    def live_count(self) -> int:
-        """Waits for what was queued before the bet, and not for what came after."""
+    def settle(self) -> int:
+        """The count of live tokens. Waits for what was queued before the bet, and for no more."""
         if self._arrival is not None:
             self._arrival.synchronize()
-        return int(self._count)
+        if (count := int(self._count)) < self._least:
+            raise LostBetError
+        return count

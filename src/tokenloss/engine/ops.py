@@ -13,20 +13,21 @@ from torch import Tensor
 from tokenloss.backends.protocol import TILE, Slot, Sparse, Stats, precise
 from tokenloss.engine import plan as planner
 from tokenloss.engine import schedules
-from tokenloss.engine.autograd import NO_SECOND_ORDER, shaped_like
 from tokenloss.engine.blocks import Buffer
 from tokenloss.engine.costs import (
     Needs,
     block_dtype,
     block_form,
+    candidates,
     count_costs,
+    habits_of,
     padded,
     waits_for_scale,
 )
-from tokenloss.engine.costs import schedules as candidates_for
 from tokenloss.engine.job import Goal, Job, unit_goal
+from tokenloss.engine.outcome import Outcome, empty_samples, empty_stats, shaped_like
 from tokenloss.engine.packing import pack, unpack
-from tokenloss.engine.sampled import empty_samples
+from tokenloss.engine.plain import NO_SECOND_ORDER
 
 
 class _Call(NamedTuple):
@@ -38,12 +39,12 @@ class _Call(NamedTuple):
 
     @property
     def early(self) -> bool:
-        first = candidates_for(self.job, self.needs, self.goal is not None)[0]
+        first = candidates(self.job, self.needs, self.goal is not None)[0]
         return first == ("stream", 0)
 
     def candidates(self) -> planner.Candidates:
         if self.early or self.job.is_sampled or not any(self.needs):
-            return candidates_for(self.job, self.needs, self.goal is not None)
+            return candidates(self.job, self.needs, self.goal is not None)
         return (("keep" if self.kept_rows() else "recompute", 0),)
 
     def kept_sides(self) -> list[tuple[torch.dtype, bool]]:
@@ -58,16 +59,13 @@ class _Call(NamedTuple):
         return [(block_dtype(form, head), form == "offsets") for form, head in pairs]
 
     def kept_rows(self) -> int:
-        """All the tokens if their logits fit, else 0. Sheer arithmetic, which sets no guard."""
         job, sides = self.job, self.kept_sides()
         if not sides:
             return 0
         columns = padded(job.student.planned_classes)
         row = columns * sum(dtype.itemsize for dtype, _ in sides)
         row += columns * sum(offsets for _, offsets in sides) // (TILE // 4)
-        habits = planner.CPU if job.student.inputs.is_cpu else planner.GPU
-        most = habits.kept_bytes // row
-        return job.tokens * torch.sym_min(most // torch.sym_max(job.tokens, 1), 1)
+        return planner.tokens_to_keep(job.tokens, row, habits_of(job))
 
     def empty_held(self) -> list[Tensor]:
         """The samples, the early gradients or the kept blocks, unfilled."""
@@ -93,14 +91,23 @@ def can_pack(objective: object) -> bool:
     return isinstance(objective, tuple)
 
 
-def measure(job: Job, needs: Needs, goal: Goal | None) -> tuple[Stats, Tensor | None]:
-    """The job's statistics and, given a goal, the carrier of its gradients."""
+def statistics(job: Job, needs: Needs) -> Stats:
+    return _measure(job, needs, None)[0]
+
+
+def total(job: Job, needs: Needs, goal: Goal) -> tuple[Tensor, Stats]:
+    stats, carrier = _measure(job, needs, goal)
+    return goal.value(stats, job.rows.live) + carrier, stats
+
+
+def _measure(job: Job, needs: Needs, goal: Goal | None) -> tuple[Stats, Tensor]:
+    """The job's statistics, and a carrier of value 0 on which a goal's gradients hang."""
     job = job._replace(options=job.options._replace(skip_masked=False, overwrite=False))
     leaves = [leaf for leaf, needed in zip(job.student.leaves, needs, strict=True) if needed]
     outputs = _forward(leaves, *pack(_Call(job, needs, goal)))
     names = job.columns
     stats = Stats(**{name: outputs[index] for index, name in enumerate(names)})
-    return stats, None if goal is None else outputs[len(names)]
+    return stats, outputs[len(names)]
 
 
 @torch.library.custom_op("tokenloss::forward", mutates_args=())
@@ -115,7 +122,7 @@ def _forward(
     elif call.early:
         gradients = outcome.streamed
         if not gradients:
-            slopes = (goal or unit_goal(job)).slopes(outcome.stats, job.differentiable, slice(None))
+            slopes = (goal or unit_goal(job)).slopes(outcome.stats, job.differentiable)
             gradients = schedules.backward(job, needs, outcome, slopes, waits_for_scale(job))
         held = [x for x in shaped_like(job.student, gradients) if x is not None]
     else:
@@ -131,7 +138,7 @@ def _forward(
 @_forward.register_fake
 def _(leaves: list[Tensor], *packed: Any) -> list[Tensor]:
     call = unpack(*packed)
-    stats = schedules.empty_stats(call.job, call.job.tokens)
+    stats = empty_stats(call.job, call.job.tokens)
     columns = [getattr(stats, name) for name in call.job.columns]
     return [*columns, stats.shift.new_empty(()), *call.empty_held()]
 
@@ -149,13 +156,16 @@ def _backward(
     call = job, needs, _ = unpack(layout, tensors, ints, floats)
     stats = Stats(**dict(zip(job.columns, outputs, strict=False)))
     slopes = Stats(**dict(zip(job.differentiable, upstream, strict=True)))
-    costs = count_costs(job, schedules.backend_for(job), needs, call.candidates())
+    plan = None
+    if job.heads:
+        costs = count_costs(job, schedules.backend_for(job), needs, call.candidates())
+        plan = planner.make_plan(costs)
     kept: list[Buffer | None] = []
     if call.kept_rows():
         held = iter(outputs[len(job.columns) + 1 :])
         buffers = (Buffer(next(held), next(held) if x else None) for _, x in call.kept_sides())
         kept = [None if side.weight is None else next(buffers) for side in job.sides]
-    outcome = schedules.Outcome(stats, planner.make_plan(costs), None, tuple(kept))
+    outcome = Outcome(stats, plan, None, tuple(kept))
     if job.is_sampled:
         outcome = outcome._replace(samples=Sparse(*outputs[-2:]))
     gradients = shaped_like(job.student, schedules.backward(job, needs, outcome, slopes))

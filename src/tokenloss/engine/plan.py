@@ -5,18 +5,20 @@ import functools
 import math
 from typing import Literal, NamedTuple
 
+from torch import sym_max, sym_min
+
 Schedule = Literal["forward", "keep", "stream", "recompute", "sample"]
 """When the gradient's blocks are made.
 
 - forward: never, since nothing needs a gradient.
-- keep: in backward, from a block of all the logits that forward kept.
+- keep: in backward, from logits that forward kept. Those that did not fit are computed again.
 - stream: in forward, while each chunk of logits is still there.
 - recompute: in backward, from logits computed again.
 - sample: never; forward keeps a few entries of each row in their place.
 """
 
 Candidates = tuple[tuple[Schedule, float], ...]
-"""Schedules that can serve a job, each with the matmuls that it adds to the least possible."""
+"""Schedules that can serve a job, each with the extra matmuls for a token that is not kept."""
 
 MIB = 2**20
 SLAB_STEP = 512
@@ -46,6 +48,7 @@ class Costs(NamedTuple):
     candidates: Candidates
     fixed: int  # per-token tables and copies of the weights
     measure_row: int  # a chunk's operands and partial sums
+    partial_row: int  # those sums alone, which backward does without
     gradient_row: int  # a chunk's sums and scaled operands
     block_entry: float  # a stored logit, the teacher's included
     measure_entry: float  # the same when no gradient is made from it
@@ -63,12 +66,31 @@ class Costs(NamedTuple):
 
 class Plan(NamedTuple):
     schedule: Schedule
+    kept: int  # the first tokens, whose logits wait for backward
     rows: int  # tokens in a chunk, in forward
     backward_rows: int
     slab: int  # classes in a block, in backward
     strip_entries: int  # logits that the backend gets at a time; 0 for all
     tile: int  # see `matmul.multiply`
     held: int  # bytes at the peak, beyond outputs and returned gradients
+
+    def chunks(self, tokens: int, rows: int) -> list[slice]:
+        """A chunk is kept whole, or not at all."""
+        return cut(min(self.kept, tokens), rows) + cut(tokens, rows, start=self.kept)
+
+
+def cut(stop: int, step: int, start: int = 0) -> list[slice]:
+    return [slice(at, min(at + step, stop)) for at in range(start, stop, step)]
+
+
+def tokens_to_keep(tokens: int, row_bytes: int, habits: Habits) -> int:
+    """All that fit, and past that ever fewer: time has no cliff, and memory soon falls.
+
+    Sheer arithmetic in `tokens`, so that it sets no guard when that is symbolic.
+    """
+    most = habits.kept_bytes // row_bytes
+    step = 128 if most >= 1024 else 16
+    return sym_min(tokens, (most * most // sym_max(tokens, 1) + step - 1) // step * step)
 
 
 @functools.lru_cache(maxsize=256)
@@ -89,7 +111,7 @@ def make_plan(costs: Costs) -> Plan:
 
 def _best(costs: Costs) -> Plan | None:
     options = [
-        (matmuls + _traffic(costs, plan), order, plan)
+        (matmuls * (1 - plan.kept / max(costs.tokens, 1)) + _traffic(costs, plan), order, plan)
         for order, (schedule, matmuls) in enumerate(costs.candidates)
         for plan in _Planner(costs).plans(schedule)
     ]
@@ -99,10 +121,15 @@ def _best(costs: Costs) -> Plan | None:
 def _traffic(costs: Costs, plan: Plan) -> float:
     """What it costs, in matmuls, to revisit the weight with each chunk and dH with each slab."""
     tokens = max(costs.tokens, 1)
-    chunks, slabs = -(-tokens // plan.backward_rows), -(-costs.classes // plan.slab)
+    chunks = _count_chunks(tokens, plan.kept, plan.backward_rows)
+    slabs = -(-costs.classes // plan.slab)
     sum_entry = 4 if costs.sum_entry and chunks > costs.rounded_sums else costs.sum_entry
     per_width = (chunks - 1) * costs.classes * (2 * sum_entry + 2) + (slabs - 1) * tokens * 8
     return per_width * costs.habits.flops_per_byte / (2 * tokens * costs.classes)
+
+
+def _count_chunks(tokens: int, kept: int, rows: int) -> int:
+    return -(-kept // rows) + -(-(tokens - kept) // rows)
 
 
 class _Planner:
@@ -125,37 +152,59 @@ class _Planner:
             return self._stream()
         if schedule == "sample":
             return self._sample()
+        sizes = self._kept_sizes() if schedule == "keep" else [0]
+        return [plan for kept in sizes for plan in self._in_two_passes(schedule, kept)]
+
+    def _kept_sizes(self) -> list[int]:
         costs = self.costs
-        kept = math.ceil(self.tokens * costs.columns * costs.block_entry) * (schedule == "keep")
-        if costs.budget is None and kept > costs.habits.kept_bytes:
-            return []
-        row = costs.measure_row + (0 if kept else costs.columns * costs.measure_entry)
+        row = math.ceil(costs.columns * costs.block_entry)
+        if costs.budget is None:
+            sizes = [tokens_to_keep(self.tokens, row, costs.habits)]
+        else:
+            most = (costs.budget - self.fixed) // row
+            sizes = [self.tokens, *(most * eighths // 8 // 128 * 128 for eighths in (7, 6, 4, 2))]
+        return [size for size in sizes if 0 < size <= self.tokens]
+
+    def _in_two_passes(self, schedule: Schedule, kept: int) -> list[Plan]:
+        costs, rest = self.costs, self.tokens - kept
+        kept_bytes = math.ceil(kept * costs.columns * costs.block_entry)
+        row = costs.measure_row + (costs.columns * costs.measure_entry if rest else 0)
         # More rows would gain no speed, and their partial sums would add up.
         most = 8192 if row else self.tokens
-        rows = self._even(min(self._room(kept, row) // max(row, 1), most))
+        rows = self._even(min(self._room(kept_bytes, row) // max(row, 1), most))
         if not rows:
             return []
         if schedule == "forward":
-            return [self._plan(schedule, rows, rows, costs.classes, rows * row)]
+            return [self._plan(schedule, 0, rows, rows, costs.classes, rows * row)]
 
-        entry = costs.gradient_entry if kept else self._working_entry()
-        gradient_row = costs.measure_row + costs.gradient_row
+        gradient_row = costs.measure_row - costs.partial_row + costs.gradient_row
         plans = []
-        for backward_rows in self._chunk_sizes():
-            sums = self._wide_sum(backward_rows)
-            spare = self._room(kept + sums, row) / backward_rows - gradient_row
-            if spare >= entry * costs.columns:
-                slab, columns = costs.classes, costs.columns
-            elif entry and spare >= entry * SLAB_STEP:
-                slabs = -(-costs.classes // (int(spare / entry) // SLAB_STEP * SLAB_STEP))
-                slab = columns = -(-costs.classes // (slabs * SLAB_STEP)) * SLAB_STEP
-            else:
+        for back in self._chunk_sizes(max(kept, rest)):
+            entry = self._working_entry()
+            if kept:
+                entry = costs.gradient_entry + costs.block_entry * min(rest / back, 1)
+            sums = self._wide_sum(back, kept)
+            spare = self._room(kept_bytes + sums, row) / back - gradient_row
+            if kept and rest and costs.budget is None:  # what is kept takes a chunk's place
+                spare = min(spare, costs.habits.chunk_bytes / 4 / back)
+            if not (slab := self._slab(spare, entry)):
                 continue
-            peak = max(rows * row, sums + backward_rows * (gradient_row + columns * entry))
-            plans.append(self._plan(schedule, rows, backward_rows, slab, kept + peak))
+            columns = costs.columns if slab == costs.classes else slab
+            peak = max(rows * row, sums + back * (gradient_row + columns * entry))
+            plans.append(self._plan(schedule, kept, rows, back, slab, kept_bytes + peak))
             if slab == costs.classes:
                 break
         return plans
+
+    def _slab(self, spare: float, entry: float) -> int:
+        """Classes in each of the fewest equal slabs that take `spare` bytes a row, or 0."""
+        costs = self.costs
+        if spare >= entry * costs.columns:
+            return costs.classes
+        if not entry or spare < entry * SLAB_STEP:
+            return 0
+        slabs = -(-costs.classes // (int(spare / entry) // SLAB_STEP * SLAB_STEP))
+        return -(-costs.classes // (slabs * SLAB_STEP)) * SLAB_STEP
 
     def _stream(self) -> list[Plan]:
         costs = self.costs
@@ -163,7 +212,7 @@ class _Planner:
         for sums in (costs.unscaled, max(costs.unscaled, costs.wide_sum)):
             rows = self._even(self._room(sums, row) // row if row else self.tokens)
             if rows and self._wide_sum(rows) <= sums:
-                return [self._plan("stream", rows, rows, costs.classes, sums + rows * row)]
+                return [self._plan("stream", 0, rows, rows, costs.classes, sums + rows * row)]
         return []
 
     def _sample(self) -> list[Plan]:
@@ -172,13 +221,14 @@ class _Planner:
         # No gradient is summed over these chunks, so smaller ones are as fast.
         room = min(self._room(0, row), max(0.45 * costs.habits.chunk_bytes, 256 * row))
         rows = self._even(room // row)
-        return [self._plan("sample", rows, rows, costs.classes, rows * row)] if rows else []
+        return [self._plan("sample", 0, rows, rows, costs.classes, rows * row)] if rows else []
 
     def _working_entry(self) -> float:
         return self.costs.block_entry + self.costs.gradient_entry * (not self.costs.in_place)
 
-    def _wide_sum(self, rows: int) -> int:
-        return self.costs.wide_sum * (self.tokens > rows * self.costs.rounded_sums)
+    def _wide_sum(self, rows: int, kept: int = 0) -> int:
+        chunks = _count_chunks(self.tokens, kept, rows)
+        return self.costs.wide_sum * (chunks > self.costs.rounded_sums)
 
     def _room(self, taken: int, row: float) -> float:
         """Bytes left for a chunk."""
@@ -198,11 +248,13 @@ class _Planner:
         chunks = -(-self.tokens // (int(most) // step * step))
         return -(-self.tokens // (chunks * step)) * step
 
-    def _chunk_sizes(self) -> list[int]:
-        counts = [1, 2, 3, *(2**power for power in range(2, self.tokens.bit_length() + 1))]
-        sizes = (-(-self.tokens // count) for count in counts)
-        return [min(-(-size // 128) * 128, self.tokens) if size > 1024 else size for size in sizes]
+    def _chunk_sizes(self, tokens: int) -> list[int]:
+        counts = [1, 2, 3, *(2**power for power in range(2, tokens.bit_length() + 1))]
+        sizes = (-(-tokens // count) for count in counts)
+        return [min(-(-size // 128) * 128, tokens) if size > 1024 else size for size in sizes]
 
-    def _plan(self, schedule: Schedule, rows: int, back: int, slab: int, held: float) -> Plan:
+    def _plan(
+        self, schedule: Schedule, kept: int, rows: int, back: int, slab: int, held: float
+    ) -> Plan:
         held = self.fixed + math.ceil(held)
-        return Plan(schedule, rows, back, slab, self.strip_entries, self.tile, held)
+        return Plan(schedule, kept, rows, back, slab, self.strip_entries, self.tile, held)

@@ -22,8 +22,8 @@ from tokenloss.backends.protocol import (
     precise,
 )
 from tokenloss.engine.costs import Needs
-from tokenloss.engine.gradients import Gradients
 from tokenloss.engine.job import Job
+from tokenloss.engine.outcome import Gradients
 
 _UNIFORM = {"mean_logit", "weighted_logit"}
 
@@ -44,11 +44,6 @@ def check(job: Job) -> None:
                 f"grad_samples={job.options.grad_samples} cannot serve {what}. Leave it out here, "
                 "or use torch.no_grad() if you need no gradient."
             )
-
-
-def empty_samples(job: Job, tokens: int) -> Sparse:
-    empty, shape = job.student.inputs.new_empty, (tokens, job.options.grad_samples or 0)
-    return Sparse(empty(shape, dtype=torch.int32), empty(shape, dtype=precise(job.student.dtype)))
 
 
 class SampledGradient:

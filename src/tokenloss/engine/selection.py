@@ -11,11 +11,13 @@ from tokenloss import parallel
 from tokenloss.backends.protocol import Block, Rows, Stats, precise
 from tokenloss.backends.torch import TorchBackend, finished_logits
 from tokenloss.engine import plan as planner
-from tokenloss.engine.blocks import Buffer, Reader, cut, take_block
+from tokenloss.engine.blocks import Buffer, Reader, take_block
 from tokenloss.engine.costs import count_costs
 from tokenloss.engine.job import Job, take
+from tokenloss.engine.outcome import empty_stats
 from tokenloss.engine.packing import pack, unpack
-from tokenloss.engine.schedules import backend_for, empty_stats, on_device
+from tokenloss.engine.plan import cut
+from tokenloss.engine.schedules import backend_for, on_device
 
 
 def draw(job: Job, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,9 @@ import torch
 
 from tokenloss import parallel
 from tokenloss.backends.protocol import Backend, Block, Factors, Rows, Sparse, Stats
-from tokenloss.engine.blocks import cut, take_block
+from tokenloss.engine.blocks import take_block
 from tokenloss.engine.job import Job, take
+from tokenloss.engine.plan import cut
 
 
 class Sweeper(NamedTuple):
@@ -44,9 +45,9 @@ class Sweeper(NamedTuple):
     ) -> Factors | None:
         """The backend's `sweep` or `compare`."""
         block, divergence = blocks[0], self.job.divergence
-        if not block.classes:
+        if not block.classes or not (strips := self._strips(block)):
             return None
-        if len(strips := self._strips(block)) > 1:
+        if len(strips) > 1:
             for strip in strips:
                 parts = [take_block(side, strip) for side in blocks]
                 gradient = (take(slopes, strip), take_block(out, strip)) if slopes and out else ()
@@ -72,8 +73,7 @@ class Sweeper(NamedTuple):
 
     def _strips(self, block: Block) -> list[slice]:
         count = (block.values if block.places is None else block.places).shape[0]
-        if not self.strip_entries:
-            return [slice(0, count)]
-        return cut(
-            count, self.job.options.strip_rows or max(self.strip_entries // block.classes, 1)
-        )
+        rows = count
+        if self.strip_entries:
+            rows = self.job.options.strip_rows or self.strip_entries // block.classes
+        return cut(count, max(rows, 1))

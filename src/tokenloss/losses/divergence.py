@@ -30,8 +30,8 @@ def soft_cross_entropy(
 ) -> Tensor:
     """`-(probs * log_softmax(logits / temperature)).sum(-1)`, over the live tokens.
 
-    `probs` is `[..., V]` in any float dtype. It need not sum to 1, may be negative, and gets no
-    gradient. The keyword arguments are those of `cross_entropy`.
+    `probs` is `[..., V]` in any float dtype. It need not sum to 1, may be negative, and must not
+    require a gradient. The keyword arguments are those of `cross_entropy`.
 
     >>> soft_cross_entropy(torch.zeros(1, 2), torch.tensor([[0.25, 0.25]]))
     tensor(0.3466)

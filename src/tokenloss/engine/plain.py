@@ -1,0 +1,56 @@
+"""Whole logits in plain PyTorch: for whoever asks for them, and for second derivatives."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenloss import parallel
+from tokenloss.backends.protocol import Slot, Source, precise
+from tokenloss.engine.job import Job
+
+NO_SECOND_ORDER = (
+    "create_graph=True is supported only for logprobs() of a plain tensor. For second derivatives, "
+    "pass logits.materialize() to logprobs() and build the loss from its result."
+)
+
+
+def materialize(source: Source) -> Tensor:
+    """All of this rank's logits, in plain PyTorch."""
+    logits = source.inputs
+    if source.weight is not None:
+        cast: list[Slot] = [x if x is None else x.to(source.dtype) for x in source.leaves]
+        inputs, weight, bias, u, b = cast
+        if source.shard is not None:
+            inputs = parallel.replicated(inputs, source.shard)
+            u = None if u is None else parallel.replicated(u, source.shard)
+        with torch.autocast(inputs.device.type, enabled=False):
+            logits = F.linear(inputs, weight, bias)
+            if u is not None:
+                logits = logits + F.linear(u, b)
+    if source.classes < logits.shape[-1]:
+        logits = logits[..., : source.classes]
+    if source.scale != 1:
+        logits = logits * source.scale
+    if source.softcap is not None:
+        logits = torch.tanh(logits / source.softcap) * source.softcap
+    return logits
+
+
+def gradient_with_graph(job: Job, slopes: dict[str, Tensor]) -> Tensor:
+    """The gradient of existing logits in plain PyTorch, which can be differentiated again."""
+    source, rows = job.student, job.rows
+    whole = source.weight is None and source.shard is None
+    if not whole or not set(slopes) <= {"logprob", "logsumexp"}:
+        raise RuntimeError(NO_SECOND_ORDER)
+    inputs = source.inputs.reshape(-1, source.inputs.shape[-1]).to(precise(source.dtype))
+    live = torch.ones_like(inputs[:, 0], dtype=torch.bool) if rows.live is None else rows.live
+    logits = materialize(source._replace(inputs=inputs.where(live[:, None], 0)))
+    if rows.temperature is not None:
+        logits = logits / rows.temperature[:, None]
+    found = {"logsumexp": logits.logsumexp(1)}
+    if rows.target is not None:
+        target = rows.target.where(live, 0)[:, None]
+        found["logprob"] = logits.log_softmax(1).gather(1, target)[:, 0]
+    upstream = [slope.where(live, 0) for slope in slopes.values()]
+    outputs = [found[name] for name in slopes]
+    return torch.autograd.grad(outputs, source.inputs, upstream, create_graph=True)[0]
