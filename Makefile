@@ -5,7 +5,7 @@ TRITON := triton==3.6.0; sys_platform == "linux"
 
 export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: test lint demo
+.PHONY: test lint docs demo
 
 test: $(READY)
 	OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 $(ARGS)
@@ -14,6 +14,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
