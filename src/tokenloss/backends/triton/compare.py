@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tokenloss.backends.protocol import Block, Divergence, Rows, Stats
+from tokenloss.backends.triton.launch import remembering
 from tokenloss.backends.triton.numerics import exp
 from tokenloss.backends.triton.statistics import blank, is_live, measure_row
 from tokenloss.backends.triton.views import (
@@ -54,6 +55,7 @@ def compare(
     )
 
 
+@remembering
 @triton.jit
 def _compare(
     view,

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from tokenloss.backends import protocol
 from tokenloss.backends.protocol import Block, Rows, Stats
+from tokenloss.backends.triton.launch import remembering
 from tokenloss.backends.triton.numerics import INF, LOWEST, exp, log1p
 from tokenloss.backends.triton.statistics import measure_row
 from tokenloss.backends.triton.views import (
@@ -30,6 +31,7 @@ def draw(block: Block, rows: Rows, stats: Stats, generator: torch.Generator | No
     _draw[(len(rows.target),)](view, rows, stats, seed, STEPS=steps, **options)
 
 
+@remembering
 @triton.jit
 def _draw(view, rows, stats, seed, LINES: tl.constexpr, LANES: tl.constexpr, STEPS: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)

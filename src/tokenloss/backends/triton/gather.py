@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokenloss.backends.matmul import multiply
 from tokenloss.backends.protocol import Outer, Sparse
+from tokenloss.backends.triton.launch import remembering
 from tokenloss.backends.triton.numerics import narrow
 
 # Columns, warps, and rows in flight. The slice of the table that the columns span should be cached.
@@ -98,6 +99,7 @@ def _launch(
     )
 
 
+@remembering
 @triton.jit
 def _split(matrix, count, classes, places, dense, popular, rare, starts, ends, BLOCK: tl.constexpr):
     """Move a token's popular entries into `dense`, and close up the others."""
@@ -118,6 +120,7 @@ def _split(matrix, count, classes, places, dense, popular, rare, starts, ends, B
     tl.store(ends + row, end)
 
 
+@remembering
 @triton.jit
 def _gather(
     names,

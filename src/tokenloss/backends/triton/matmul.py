@@ -3,6 +3,7 @@
 Each tile of classes leaves partial sums, in an order that does not depend on the other tokens.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import triton
@@ -12,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tokenloss.backends import protocol
 from tokenloss.backends.protocol import Block, Rows, Source
+from tokenloss.backends.triton.launch import remembering
 from tokenloss.backends.triton.numerics import (
     INF,
     LN2,
@@ -60,7 +62,7 @@ def _stages_beside_low_rank(width: int, tiling: Tiling) -> int:
     return tiling.stages - 1 if width > tiling.depth else 1
 
 
-def matmul(
+def prepare(
     head: Source,
     rows: Rows,
     block: Block,
@@ -68,44 +70,43 @@ def matmul(
     partials: Partials,
     tiling: Tiling,
     span: Tensor | None = None,
-    redo: bool = False,
-) -> None:
-    """Fill `block` and `partials`. With `redo`, only for the rows in `span` (see `project`)."""
+) -> Callable[..., None]:
+    """A call that fills `block` and `partials`; with `redo`, only for the rows in `span`."""
     (tokens, width), tile = head.inputs.shape, protocol.TILE
+    inputs = TensorDescriptor.from_tensor(head.inputs, [tiling.rows, tiling.depth])
+    weight = TensorDescriptor.from_tensor(head.weight, [tiling.tiles * tile, tiling.depth])
     out = None
     if block.form != "unstored":
         out = TensorDescriptor(
             block.values, [tokens, block.classes], block.values.stride(), [tiling.rows, tile]
         )
     jobs = -(-tokens // tiling.rows) * -(-block.classes // (tiling.tiles * tile))
-    _matmul[(min(jobs, tiling.programs),)](
-        TensorDescriptor.from_tensor(head.inputs, [tiling.rows, tiling.depth]),
-        TensorDescriptor.from_tensor(head.weight, [tiling.tiles * tile, tiling.depth]),
-        out,
-        view_of(block),
-        head.u,
-        head.b,
-        rows,
-        shifts,
-        partials,
-        span,
-        block.wanted,
-        int(redo),
-        tokens,
-        WIDTH=width,
-        RANK=rank_of(head),
-        FORM=block.form,
-        RAGGED=block.classes % tile != 0,
-        ROWS=tiling.rows,
-        TILES=tiling.tiles,
-        DEPTH=tiling.depth,
-        GROUP=tiling.group,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages if head.u is None else _stages_beside_low_rank(width, tiling),
-        enable_fp_fusion=False,  # so that every variant rounds alike
-    )
+    operands = inputs, weight, out, view_of(block), head.u, head.b, rows, shifts, partials
+
+    def run(redo: bool = False) -> None:
+        _matmul[(min(jobs, tiling.programs),)](
+            *operands,
+            span,
+            block.wanted,
+            int(redo),
+            tokens,
+            WIDTH=width,
+            RANK=rank_of(head),
+            FORM=block.form,
+            RAGGED=block.classes % tile != 0,
+            ROWS=tiling.rows,
+            TILES=tiling.tiles,
+            DEPTH=tiling.depth,
+            GROUP=tiling.group,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages if head.u is None else _stages_beside_low_rank(width, tiling),
+            enable_fp_fusion=False,  # so that every variant rounds alike
+        )
+
+    return run
 
 
+@remembering
 @triton.jit(do_not_specialize=["redo", "tokens"])
 def _matmul(
     inputs,

@@ -11,7 +11,8 @@ import triton.language as tl
 
 from tokenloss.backends import protocol
 from tokenloss.backends.protocol import Block, Rows, Source, Stats
-from tokenloss.backends.triton.matmul import Partials, Tiling, matmul, rank_of
+from tokenloss.backends.triton.launch import remembering
+from tokenloss.backends.triton.matmul import Partials, Tiling, prepare, rank_of
 from tokenloss.backends.triton.numerics import INF, LOWEST, coarse_tanh, exp, finite_gap
 from tokenloss.backends.triton.statistics import blank, finish, is_live, put
 from tokenloss.backends.triton.views import TILE, coldness_of, view_of
@@ -28,10 +29,10 @@ def project(
 ) -> None:
     if not measure:
         shifts = stats.shift if block.form == "exponentials" else None
-        matmul(head, Rows(rows.live, None, rows.temperature), block, shifts, Partials(), tiling)
+        prepare(head, Rows(rows.live, None, rows.temperature), block, shifts, Partials(), tiling)()
         return
 
-    tokens, view = len(head.inputs), view_of(block)
+    tokens, view = head.inputs.shape[0], view_of(block)
 
     def partial(wanted: object = True, dtype: torch.dtype = torch.float32) -> torch.Tensor | None:
         shape = tokens, -(-block.classes // protocol.TILE)
@@ -47,15 +48,16 @@ def project(
     )
     picked = None
     if rows.target is None:
-        matmul(head, rows, block, None, partials, tiling)
+        prepare(head, rows, block, None, partials, tiling)()
     else:
         picked, span = torch.empty_like(stats.shift), head.inputs.new_empty(2, dtype=torch.int32)
         inputs, weight = (head.inputs, head.inputs.stride(0)), (head.weight, head.weight.stride(0))
         operands = *inputs, *weight, head.inputs.shape[1], head.u, head.b, rank_of(head)
         _pick[(tokens,)](*operands, view, rows, picked, stats.shift, span)
-        matmul(head, rows, block, stats.shift, partials, tiling, span)
+        matmul = prepare(head, rows, block, stats.shift, partials, tiling, span)
+        matmul()
         _guard[(tokens,)](view, rows, partials.tops, stats.shift, span, num_warps=2)
-        matmul(head, rows, block, stats.shift, partials, tiling, span, redo=True)
+        matmul(redo=True)
     _combine[(tokens,)](view, rows, stats, partials, picked, num_warps=2)
 
 
@@ -69,6 +71,7 @@ def _dot(left, right, size):
     return tl.sum(total)
 
 
+@remembering
 @triton.jit
 def _pick(
     inputs, input_stride, weight, weight_stride, width, u, b, rank, view, rows, picked, shifts, span
@@ -105,6 +108,7 @@ def _row_top(tops, row, tiles):
     return tl.max(top)
 
 
+@remembering
 @triton.jit
 def _guard(view, rows, tops, shifts, span):
     """Shift a row anew if it left the safe range, and widen `span` to take it in.
@@ -120,6 +124,7 @@ def _guard(view, rows, tops, shifts, span):
         tl.atomic_max(span + 1, row + 1, sem="relaxed")
 
 
+@remembering
 @triton.jit
 def _combine(view, rows, stats, partials, targets_logits):
     """A row's statistics from its tiles' parts."""

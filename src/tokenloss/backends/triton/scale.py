@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloss.backends.protocol import Remainder
+from tokenloss.backends.triton.launch import remembering
 from tokenloss.backends.triton.numerics import narrow
 
 
@@ -35,6 +36,7 @@ def scale_rows(
     )
 
 
+@remembering
 @triton.jit(do_not_specialize=["rows"])
 def _scale(
     values,

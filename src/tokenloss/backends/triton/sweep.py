@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloss.backends.protocol import Block, Rows, Stats
+from tokenloss.backends.triton.launch import remembering
 from tokenloss.backends.triton.numerics import INF, exp, expm1, narrow
 from tokenloss.backends.triton.statistics import blank, get, is_live, measure_row
 from tokenloss.backends.triton.views import (
@@ -66,6 +67,7 @@ def _bitmap(columns: Tensor, classes: int) -> Tensor:
     return bitmap.scatter_add_(1, (columns >> 5) * here, (here << (columns & 31)).int())
 
 
+@remembering
 @triton.jit
 def _sweep(
     view,

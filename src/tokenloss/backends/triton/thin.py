@@ -7,6 +7,7 @@ import triton.language as tl
 from tokenloss.backends.protocol import Block, Rows, Sparse
 from tokenloss.backends.sparse import GROUP as _GROUP
 from tokenloss.backends.sparse import fixed_point
+from tokenloss.backends.triton.launch import remembering
 from tokenloss.backends.triton.statistics import is_live
 from tokenloss.backends.triton.views import (
     TILE,
@@ -38,6 +39,7 @@ def thin(block: Block, rows: Rows, out: Sparse) -> None:
     )
 
 
+@remembering
 @triton.jit
 def _thin(
     view,
