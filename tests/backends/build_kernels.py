@@ -81,7 +81,7 @@ def every_kernel():
         adapted = head(width=width, low_rank=(leaf(16, rank), leaf(16384, rank)))
         tokenloss.cross_entropy(adapted, target).backward()
     tokenloss.cross_entropy(existing, target).backward()
-    tokenloss.cross_entropy(tokenloss.dense(leaf(16, 131072), backend="triton"), target).backward()
+    tokenloss.cross_entropy(tokenloss.dense(leaf(16, 131071), backend="triton"), target).backward()
     stats = tokenloss.token_stats(existing, target, stats=["entropy"], ids=target[:, None] + 1)
     (stats.entropy + stats.id_logprobs[:, 0]).sum().backward()
     tokenloss.cross_entropy(head(grad_samples=512), target).backward()

@@ -136,7 +136,7 @@ def _normalizer(
 ):
     if NEW:
         shift, log_total, _, _ = measure_row(
-            view, rows, stats, row, coldness, None, LINES, LANES, 0
+            view, view, None, rows, stats, row, coldness, None, LINES, LANES, 0
         )
         return shift, log_total
     return tl.load(stats.shift + row), tl.load(stats.log_total + row)

@@ -49,7 +49,7 @@ def _draw(view, rows, stats, seed, LINES: tl.constexpr, LANES: tl.constexpr, STE
     column = _choose(exp(_read(view, row, columns, coldness) - top), columns, key, 1)
     tl.store(rows.target + row, view.first + tl.minimum(column, view.classes - 1))
     tl.debug_barrier()
-    measure_row(view, rows, stats, row, coldness, None, LINES, LANES, 0)
+    measure_row(view, view, None, rows, stats, row, coldness, None, LINES, LANES, 0)
 
 
 @triton.jit

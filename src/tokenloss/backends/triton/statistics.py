@@ -89,6 +89,8 @@ def _keep_only(logits, kept):
 @triton.jit
 def measure_row(
     view,
+    body,
+    rim,
     rows,
     stats,
     row,
@@ -101,30 +103,37 @@ def measure_row(
     """One sweep. Returns the row's shift, log_total and logprob, and its last tile of logits.
 
     Each thread keeps a running maximum and sums of its own, so that none waits for another.
+    `body` is `view` itself, unless there is a `rim` (see `skew`).
     """
     target = -1
     if rows.target is not None:
-        target = column_of(view, tl.load(rows.target + row))
+        target = column_of(body, tl.load(rows.target + row))
     zeros = tl.zeros((LANES,), tl.float32)
     tops, rests, peaks, moments = zeros + LOWEST, zeros, zeros, zeros
     totals, weighted, best_logits, bests = zeros, zeros, zeros - INF, zeros.to(tl.int32)
-    logits, steps = tl.zeros((LINES, TILE), tl.float32), tl.cdiv(view.classes, LINES * TILE)
+    if rim is not None:
+        edge = read_logits(view, row, rim, 0, coldness, "")
+        totals = tl.where(rim < view.classes, edge, 0.0)
+        is_other = (rim < view.classes) & (rim != column_of(view, tl.load(rows.target + row)))
+        tops = tl.maximum(tl.where(is_other, edge, -INF), LOWEST)
+        rests = tl.where(is_other, exp(edge - tops), 0.0)
+    logits, steps = tl.zeros((LINES, TILE), tl.float32), tl.cdiv(body.classes, LINES * TILE)
     for step in range(steps):
         columns, lines = tile_at(step, LINES)
-        logits = read_logits(view, row, columns, lines, coldness, "")
-        inside = columns < view.classes
+        logits = read_logits(body, row, columns, lines, coldness, "")
+        inside = columns < body.classes
         if stats.mean_logit is not None:
-            totals += lane_sum(by_lane(view, tl.where(inside, logits, 0.0), LANES))
+            totals += lane_sum(by_lane(body, tl.where(inside, logits, 0.0), LANES))
         if stats.weighted_logit is not None:
-            weights = tl.load(view.class_weight + columns, inside, 0.0)
-            weighted += lane_sum(by_lane(view, tl.where(inside, logits, 0.0) * weights, LANES))
+            weights = tl.load(body.class_weight + columns, inside, 0.0)
+            weighted += lane_sum(by_lane(body, tl.where(inside, logits, 0.0) * weights, LANES))
         if step == steps - 1:
             logits = _keep_only(logits, inside)
         if stats.argmax is not None:
-            best_logit = lane_max(by_lane(view, logits, LANES))
-            is_best = by_lane(view, logits, LANES) == best_logit[None, :, None]
+            best_logit = lane_max(by_lane(body, logits, LANES))
+            is_best = by_lane(body, logits, LANES) == best_logit[None, :, None]
             first = tl.min(
-                tl.min(tl.where(is_best, by_lane(view, columns, LANES), view.classes), 0), 1
+                tl.min(tl.where(is_best, by_lane(body, columns, LANES), body.classes), 0), 1
             )
             bests = tl.where(best_logit > best_logits, first, bests)
             best_logits = tl.maximum(best_logit, best_logits)
@@ -134,8 +143,8 @@ def measure_row(
             words = tl.load(ids.bits + row * ids.words + (columns >> 5), inside, 0)
             logits = tl.where(((words >> (columns & 31)) & 1) == 0, logits, -INF)
 
-        new_tops = tl.maximum(tops, lane_max(by_lane(view, logits, LANES)))
-        gaps, decay = by_lane(view, logits, LANES) - new_tops[None, :, None], exp(tops - new_tops)
+        new_tops = tl.maximum(tops, lane_max(by_lane(body, logits, LANES)))
+        gaps, decay = by_lane(body, logits, LANES) - new_tops[None, :, None], exp(tops - new_tops)
         masses = exp(gaps)
         if stats.entropy is not None:
             moments = decay * (moments + (rests + peaks) * finite_gap(tops - new_tops))
@@ -150,6 +159,7 @@ def measure_row(
 
     picked = -INF
     if rows.target is not None:
+        target = column_of(view, tl.load(rows.target + row))
         picked = read_logits(view, row, target, target // TILE, coldness, "")
         picked = tl.where(target < view.classes, picked, -INF)
     top, moment = tl.max(tops), 0.0

@@ -10,9 +10,11 @@ from torch import Tensor
 from tokenloss.backends.protocol import Block, Rows, Stats
 from tokenloss.backends.triton.launch import remembering
 from tokenloss.backends.triton.numerics import INF, exp, expm1, narrow
+from tokenloss.backends.triton.skew import body_of, can_split, rim_of
 from tokenloss.backends.triton.statistics import blank, get, is_live, measure_row
 from tokenloss.backends.triton.views import (
     TILE,
+    View,
     address,
     chain,
     coldness_of,
@@ -43,20 +45,22 @@ def sweep(
     if rows.ids is not None:
         bits = _bitmap(rows.ids - block.first, block.classes) if measure else None
         ids = _Ids(rows.ids.shape[1], bits, None if bits is None else bits.shape[1])
-    layout = ONE_READ
-    if measure and slopes is not None:
-        layout = LONG_ROW if block.classes * block.values.element_size() > 2**17 else SHORT_ROW
+    view, out_view, layout, split = view_of(block), out and view_of(out), ONE_READ, False
+    if measure and out_view is not None:
+        layout = LONG_ROW if block.classes * block.values.element_size() > 112 * 1024 else SHORT_ROW
+        split = rows.target is not None and stats.argmax is None and can_split(view, out_view)
     _sweep[(stats.shift.shape[0],)](
-        view := view_of(block),
+        view,
         rows,
         stats,
         slopes,
-        out and view_of(out),
+        out_view,
         ids,
         MEASURE=measure,
         GRADIENT=slopes is not None,
+        SPLIT=split,
         IDS=triton.next_power_of_2(ids.size) if ids else 0,
-        **launch_options(view, *layout),
+        **launch_options(view._replace(unaligned=None) if split else view, *layout),
     )
 
 
@@ -78,16 +82,23 @@ def _sweep(
     ids,
     MEASURE: tl.constexpr,
     GRADIENT: tl.constexpr,
+    SPLIT: tl.constexpr,
     LINES: tl.constexpr,
     LANES: tl.constexpr,
     IDS: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
+    if SPLIT:  # Made here, since a Triton function cannot return a None.
+        body = View(*body_of(view, row), None, *view[6:])  # type: ignore
+        out_body = View(*body_of(out, row), None, *out[6:])  # type: ignore
+        rim = rim_of(view, body, LANES)
+    else:
+        body, out_body, rim = view, out, None
     if is_live(rows, row):
         coldness = coldness_of(rows, row)
         if MEASURE:
             shift, log_total, logprob, logits = measure_row(
-                view, rows, stats, row, coldness, ids, LINES, LANES, IDS
+                view, body, rim, rows, stats, row, coldness, ids, LINES, LANES, IDS
             )
         else:
             shift, log_total = tl.load(stats.shift + row), tl.load(stats.log_total + row)
@@ -99,7 +110,8 @@ def _sweep(
                 # Such slopes would read statistics that another thread is still storing.
                 tl.static_assert(slopes.entropy is None and not IDS)
             known = shift, log_total, logprob, coldness
-            _differentiate(view, rows, stats, slopes, out, ids, row, known, logits, LINES, IDS)
+            parts = body, out_body, rim, logits
+            _differentiate(view, rows, stats, slopes, out, ids, row, known, parts, LINES, IDS)
     else:
         if MEASURE:
             blank(stats, row)
@@ -107,15 +119,18 @@ def _sweep(
                 slots = tl.arange(0, IDS)
                 tl.store(stats.id_logprobs + row * ids.size + slots, 0.0, slots < ids.size)
         if GRADIENT:
-            write_zeros(out, row, 0, LINES)
+            write_zeros(out_body, row, 0, LINES)
+            if SPLIT:
+                write(out, row, rim, tl.zeros((LANES,), tl.float32))
 
 
 @triton.jit
 def _differentiate(
-    view, rows, stats, slopes, out, ids, row, known, logits, LINES: tl.constexpr, IDS: tl.constexpr
+    view, rows, stats, slopes, out, ids, row, known, parts, LINES: tl.constexpr, IDS: tl.constexpr
 ):
     """`p * (common - entropy_slope * log p)`, plus a uniform term and the sparse entries."""
     shift, log_total, logprob, coldness = known
+    body, out_body, rim, logits = parts
     target_slope = get(slopes.logprob, row)
     common = get(slopes.logsumexp, row) - target_slope - get(slopes.rest_logprob, row)
     if IDS:
@@ -127,19 +142,23 @@ def _differentiate(
         common -= tl.sum(id_slopes)
 
     # Backwards: `logits` holds the last tile, and those before it may be in the cache still.
-    steps = tl.cdiv(view.classes, LINES * TILE)
+    steps = tl.cdiv(body.classes, LINES * TILE)
     for step in range(steps):
         columns, lines = tile_at(steps - 1 - step, LINES)
         if step > 0:
-            logits = read_logits(view, row, columns, lines, coldness, "evict_first")
+            logits = read_logits(body, row, columns, lines, coldness, "evict_first")
         logprobs = (logits - shift) - log_total
         gradient = _smooth_part(view, stats, slopes, row, columns, logprobs, common)
         if slopes.rest_logprob is not None:
             rest = tl.load(stats.rest_logprob + row)
             within_rest = exp(logprobs - tl.where(rest == -INF, 0.0, rest))
             gradient += tl.load(slopes.rest_logprob + row) * within_rest
-        write(out, row, columns, chain(view, gradient, logits, coldness))
-    write_zeros(out, row, steps, LINES)
+        write(out_body, row, columns, chain(view, gradient, logits, coldness))
+    write_zeros(out_body, row, steps, LINES)
+    if rim is not None:
+        edge = read_logits(view, row, rim, 0, coldness, "")
+        smooth = _smooth_part(view, stats, slopes, row, rim, (edge - shift) - log_total, common)
+        write(out, row, rim, chain(view, smooth, edge, coldness))
 
     tl.debug_barrier()  # the sparse entries replace what other threads have just stored
     if rows.target is not None:

@@ -17,15 +17,15 @@ class View(NamedTuple):
 
     data: Tensor
     row_stride: int
-    column_stride: int
     width: int
-    padded: int | None  # 1 if it is wider than its classes
+    classes: int
+    first: int
     unaligned: int | None  # 1 if a thread must load one number at a time
+    column_stride: int
+    padded: int | None  # 1 if it is wider than its classes
     places: Tensor | None
     tops: Tensor | None
     tops_stride: int | None
-    classes: int
-    first: int
     vocab: int
     scale: float | None
     softcap: float | None
@@ -33,26 +33,23 @@ class View(NamedTuple):
     class_weight: Tensor | None
 
 
-def is_aligned(values: Tensor) -> bool:
-    """Whether Triton can tell that wide loads are safe."""
-    row_stride, column_stride = values.stride()
-    return column_stride == 1 and (row_stride | values.shape[1] | values.data_ptr()) % 16 == 0
-
-
 def view_of(block: protocol.Block) -> View:
     values, tops = block.values, block.tops
+    (row_stride, column_stride), width = values.stride(), values.shape[1]
+    # As far as Triton can tell.
+    is_aligned = column_stride == 1 and (row_stride | width | values.data_ptr()) % 16 == 0
     return View(
         values,
-        values.stride(0),
-        values.stride(1),
-        values.shape[1],
-        1 if values.shape[1] > block.classes else None,
-        None if is_aligned(values) else 1,
+        row_stride,
+        width,
+        block.classes,
+        block.first,
+        None if is_aligned else 1,
+        column_stride,
+        1 if width > block.classes else None,
         block.places,
         tops,
         None if tops is None else tops.stride(0),
-        block.classes,
-        block.first,
         block.vocab,
         None if block.scale == 1 else block.scale,
         block.softcap,
