@@ -1,5 +1,7 @@
 """These functions choose their own backend: Triton on a GPU, PyTorch elsewhere."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -27,13 +29,16 @@ def test_log_softmax_and_gather(problem, logits):
 
 
 @pytest.mark.parametrize("ignore_index", [-100, 5])
-def test_compute_cross_entropy_is_the_sum(problem, logits, ignore_index):
+def test_compute_cross_entropy_sums_by_default(problem, logits, ignore_index):
     def formula(logits, targets, ignore_index):
         logits = reference.widen(logits)
         return F.cross_entropy(logits, targets, ignore_index=ignore_index, reduction="sum")
 
     targets = problem.ignoring(ignore_index).flatten()
     check(compat.compute_cross_entropy, formula, logits.flatten(0, 1), targets, ignore_index)
+    mean = partial(F.cross_entropy, ignore_index=ignore_index)
+    ours = partial(compat.compute_cross_entropy, ignore_index=ignore_index, reduction="mean")
+    check(ours, lambda z, y: mean(reference.widen(z), y), logits.flatten(0, 1), targets)
 
 
 @pytest.mark.parametrize(

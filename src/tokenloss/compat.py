@@ -28,9 +28,11 @@ def log_softmax_and_gather(logits: Tensor, index: Tensor) -> Tensor:
     return logprobs(logits, index)
 
 
-def compute_cross_entropy(logits: Tensor, targets: Tensor, ignore_index: int = -100) -> Tensor:
-    """NeMo Automodel's name for the sum of `cross_entropy`."""
-    return cross_entropy(logits, targets, ignore_index=ignore_index, reduction="sum")
+def compute_cross_entropy(
+    logits: Tensor, targets: Tensor, ignore_index: int = -100, reduction: str = "sum"
+) -> Tensor:
+    """NeMo Automodel's name for `cross_entropy`, which sums by default."""
+    return cross_entropy(logits, targets, ignore_index=ignore_index, reduction=reduction)
 
 
 def chunked_cross_entropy(

@@ -107,6 +107,8 @@ def linear(
     hidden = shards.local_part("hidden", hidden, group, None)
     _check_values("hidden", hidden)
     _check_values("weight", weight, hidden)
+    if weight.dim() > 2:
+        raise ValueError(f"weight must be a [V, H] matrix, but has shape {tuple(weight.shape)}.")
     if weight.dim() != 2 or not weight.shape[1] or (not weight.shape[0] and group is None):
         raise ValueError(
             f"weight must be a whole [V, H] matrix, but has shape {tuple(weight.shape)}. If the "

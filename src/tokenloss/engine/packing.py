@@ -1,11 +1,14 @@
 """Nested named tuples as the flat arguments that an operator takes, and back."""
 
+import functools
 import json
 import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+_parse = functools.lru_cache(maxsize=256)(json.loads)
 
 
 class Packed(NamedTuple):
@@ -59,4 +62,4 @@ def unpack(layout: str, tensors: list[Tensor], ints: list[int], floats: list[flo
         module, kind = name.split(":")
         return getattr(sys.modules[module], kind)._make(map(visit, children))
 
-    return visit(json.loads(layout))
+    return visit(_parse(layout))
