@@ -19,6 +19,9 @@ from benchmarks.inputs import (
     Shape,
 )
 
+# Its faster memory lowers the floor of a long row more than any kernel's time.
+ON_H200 = torch.cuda.is_available() and "H200" in torch.cuda.get_device_name()
+
 
 @dataclass(frozen=True)
 class Case:
@@ -115,7 +118,7 @@ CASES = [
     _sampled("frozen", WIDE, frozen=True),
     _sampled("flat", WIDE, flat=True),
     _sampled("wide-128", WIDE, samples=128),
-    *_dense("128k", LOGITS_128K, 1.14),
+    *_dense("128k", LOGITS_128K, "quack" if ON_H200 else 1.14),
     *_dense("32k", LOGITS_32K, 1.05),
     Case("dense/soft", replace(LOGITS_32K, tokens=8_192), problems.dense_soft, 1.35),
     Case("model/qwen3-0.6b", replace(NARROW, tokens=8_192), whole_model.qwen3, 0.91, 17.2),

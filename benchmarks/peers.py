@@ -114,8 +114,8 @@ def quack_head(hidden, weight, target, masked=False):
     return chunked_linear_cross_entropy(hidden, weight, target, chunk_size=chunk_size)
 
 
-def torch_chunked_head(hidden, weight, target):
-    options = torch.nn.LinearCrossEntropyOptions()
+def torch_chunked_head(hidden, weight, target, **settings):
+    options = torch.nn.LinearCrossEntropyOptions(**settings)
     return F.linear_cross_entropy(hidden, weight, target, options=options)
 
 
@@ -127,7 +127,12 @@ HEAD = {
     "trl": trl_head,
     "quack": quack_head,
 }
-CPU_HEAD = {"torch-chunked": torch_chunked_head}
+CPU_HEAD = {
+    "torch-chunked": torch_chunked_head,
+    "torch-chunk256": functools.partial(
+        torch_chunked_head, batch_chunk_size=256, chunking_method=None
+    ),
+}
 
 
 # Mean divergence between two heads: the forward KL, or with `beta` the JSD (1 is the reverse KL).
@@ -143,7 +148,10 @@ def fla_divergence(hidden, weight, teacher):
     from fla.modules.fused_kl_div import fused_kl_div_loss
 
     teacher_hidden, teacher_weight = teacher
-    return fused_kl_div_loss(hidden, teacher_hidden, weight, teacher_weight)
+    # Its default, an fp32 matmul for the weight gradient, more than doubles its time.
+    return fused_kl_div_loss(
+        hidden, teacher_hidden, weight, teacher_weight, accumulate_grad_in_fp32=False
+    )
 
 
 def trl_divergence(hidden, weight, teacher, beta=0.0):
