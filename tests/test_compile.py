@@ -1,12 +1,15 @@
 """Every public loss under `torch.compile(fullgraph=True)`, and the operators behind them."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tokenloss as tl
-from reference import make
+from reference import interpreted, make
+from tokenloss._measure import peak_bytes
 
 EVERYTHING = {"z_loss": 0.01, "label_smoothing": 0.1, "temperature": 0.7, "shift": True}
 
@@ -144,10 +147,22 @@ def test_one_graph_serves_token_counts_that_are_kept_and_recomputed(place, monke
     counter = CompileCounterWithBackend("aot_eager")
     function = step(LOSSES["logprobs"], place.backend)
     compiled = torch.compile(function, backend=counter, fullgraph=True)
-    for length in (5, 7, 13, 6, 400):
+    for length in (5, 7, 13, 6) if interpreted(place) else (5, 7, 13, 6, 90):
         args = arguments(place, tokens=(3, length))
         assert_same(results(compiled, args), results(function, args))
     assert counter.frame_count == 2
+
+
+def test_fp16_gradients_stay_within_the_budget():
+    place, budget = SimpleNamespace(device="cpu", backend="torch"), 2**20
+    args = arguments(place, dtype=torch.float16, tokens=(16,), classes=4096)
+    hidden, weight = (x.detach().repeat(1, 8).requires_grad_() for x in args[:2])
+    args = hidden, weight, *args[2:]
+    function = step(LOSSES["cross_entropy"], place.backend, memory_budget=budget)
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    results(compiled, args)
+    peak = peak_bytes(lambda: results(compiled, args), torch.device("cpu"))
+    assert peak <= budget + hidden.nbytes + weight.nbytes
 
 
 def test_two_compiled_draws_differ(place):

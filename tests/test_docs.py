@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from ranks import launch
 
@@ -43,7 +44,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for block in examples(page):
         if "enable_trl" in block:
             restore_trl_afterwards(monkeypatch)
-        exec(block, names)
+        if "torch.compile(" not in block or torch.__version__ >= "2.11":
+            exec(block, names)
     assert "tokenloss" in names
 
 

@@ -27,7 +27,9 @@ HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer}
     "file", sorted(x.relative_to(SOURCE) for x in SOURCE.rglob("*.py")), ids=str
 )
 def test_imports_point_down(file):
-    imports = ast.walk(ast.parse((SOURCE / file).read_text("utf-8")))
+    imports = list(ast.walk(ast.parse((SOURCE / file).read_text("utf-8"))))
+    whole = {alias.name for x in imports if isinstance(x, ast.Import) for alias in x.names}
+    assert file.name == "__main__.py" or not any(x.startswith("tokenloss") for x in whole)
     for node in (x for x in imports if isinstance(x, ast.ImportFrom)):
         for alias in node.names:
             package, *inner = f"{node.module}.{alias.name}".split(".")

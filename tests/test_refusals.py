@@ -139,3 +139,13 @@ def test_a_target_outside_the_vocabulary(place, source, dtype, bad):
             with pytest.raises(ValueError, match=rf"target.*{bad}"):
                 loss(problem.lazy(), target)
     assert tokenloss.cross_entropy(problem.lazy(), target, mask=target != bad).isfinite()
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap])
+@pytest.mark.parametrize("wrap", [tokenloss.dense, lambda logits: logits], ids=["dense", "plain"])
+def test_torch_func_is_refused_by_name(transform, wrap):
+    def loss(logits):
+        return tokenloss.cross_entropy(wrap(logits), torch.zeros(logits.shape[:-1]).long())
+
+    with pytest.raises(NotImplementedError, match=r"logits comes from a torch\.func"):
+        transform(loss)(torch.zeros(2, 5))

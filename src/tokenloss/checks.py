@@ -83,6 +83,15 @@ def check_constant(name: str, value: Tensor) -> None:
         raise ValueError(f"{name} requires a gradient, but gets none here. Pass {name}.detach().")
 
 
+def check_untransformed(name: str, value: Tensor) -> None:
+    # There is no public way to ask.
+    if not torch.compiler.is_compiling() and torch._C._functorch.is_functorch_wrapped_tensor(value):
+        raise NotImplementedError(
+            f"{name} comes from a torch.func transform, which tokenloss does not support. "
+            "Use torch.autograd.grad, and put a batch on the token axes in place of vmap."
+        )
+
+
 def is_in_backward() -> bool:
     """Whether this is the second run of code under activation checkpointing."""
     return not torch.compiler.is_compiling() and ModuleTracker().is_bw

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenloss.checks import check_integer, check_number, check_tensor
-from tokenloss.engine import schedules
+from tokenloss.engine import passes
 from tokenloss.engine.job import Goal, WeightedSum
 from tokenloss.logits import Logits, dense, unwrap
 from tokenloss.losses.cross_entropy import cross_entropy
@@ -90,7 +90,7 @@ def triton_cross_entropy_forward_backward(
         slope = tokens.constant(-check_number("grad_output", grad_output) / rows)
         goal = Goal(WeightedSum(("logprob",)), (slope,), 1)
     needs = goal is not None, False, False, False, False
-    outcome = schedules.forward(tokens.job(("logprob",)), needs, goal)
+    outcome = passes.forward(tokens.job(("logprob",)), needs, goal)
     return outcome.stats.logprob.sum() / -rows, outcome.streamed[0] if goal else None
 
 

@@ -16,6 +16,7 @@ from tokenloss.checks import (
     check_int,
     check_number,
     check_token_index,
+    check_untransformed,
     describe,
     is_distributed,
 )
@@ -233,6 +234,7 @@ def _check_values(
     name: str, tensor: Tensor, beside: Tensor | None = None, shape: tuple | None = None
 ) -> None:
     check_floating(name, tensor)
+    check_untransformed(name, tensor)
     if is_distributed(tensor):
         raise TypeError(f"{name} is a DTensor. Pass dense({name}, group=...), naming its ranks.")
     if not tensor.dim():

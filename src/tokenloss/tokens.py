@@ -63,7 +63,7 @@ class Tokens:
     def count(self) -> int:
         return math.prod(self.shape)
 
-    def flat(self, name: str, values: Tensor, *, last: int = 0) -> Tensor:
+    def flat(self, name: str, values: Tensor, *, last: int = 0, shifts: bool = True) -> Tensor:
         """A per-token input as a vector on the logits' device. A shift puts `last` at each end."""
         check_tensor(name, values)
         if values.shape != self.shape:
@@ -71,7 +71,7 @@ class Tokens:
                 raise ValueError(self._mismatch(name, values))
             values = values[..., 0]
         values = values.to(self.device)
-        if self.shift and self.shape[-1]:
+        if shifts and self.shift and self.shape[-1]:
             values = F.pad(values[..., 1:], (0, 1), value=last)
         return (values if values.dim() == 1 else values.reshape(-1)).contiguous()
 
@@ -191,10 +191,8 @@ class Tokens:
         check_constant("temperature", temperature)
         if not temperature.dim():
             temperature = temperature.expand(self.shape)
-        # It belongs to the logits, so it does not shift.
-        shift, self.shift = self.shift, False
-        values = self.blank(self.flat("temperature", temperature.detach()).to(self.dtype), 1)
-        self.shift = shift
+        values = self.flat("temperature", temperature.detach(), shifts=False)  # it is the logits'
+        values = self.blank(values.to(self.dtype), 1)
         valid = values > 0
         if can_read(values) and not valid.all():
             raise ValueError(f"temperature must be above 0, but holds {values[~valid][0].item()}.")

@@ -16,9 +16,17 @@ def test_the_ends_of_odd_rows_count(place, dtype, edge):
     logits, target = problem.tensors["logits"].detach().clone(), problem.target.clone()
     logits[:, edge] = logits.amax(1)
     target[::3], target[8] = edge % 137, -100
-    options = {"label_smoothing": 0.1, "return_stats": ("entropy",)}
     problem = problem.replace(logits=logits)
-    check(tokenloss.cross_entropy, reference.cross_entropy, problem, target, **options)
+    check(tokenloss.cross_entropy, reference.cross_entropy, problem, target, temperature=0.7)
+
+
+def test_reported_statistics_do_not_depend_on_where_a_row_lies(place):
+    row = torch.randn(1031, generator=torch.Generator().manual_seed(0)) * 3
+    logits = row.to(place.device).repeat(8, 1).requires_grad_()
+    target = torch.full((8,), 5, device=place.device)
+    lazy = tokenloss.dense(logits, backend=place.backend)
+    _, stats = tokenloss.cross_entropy(lazy, target, return_stats=["entropy"])
+    assert len(stats.entropy.unique()) == len(stats.logprob.unique()) == 1
 
 
 @pytest.mark.parametrize("classes", [256, 257])

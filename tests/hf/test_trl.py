@@ -154,7 +154,9 @@ def test_trainers_make_the_same_updates(make, tmp_path, monkeypatch):
         return movement, {x: y for x, y in trainer.state.log_history[1].items() if "time" not in x}
 
     calls, linear = [], tokenloss.linear
-    monkeypatch.setattr(tokenloss, "linear", lambda *x, **y: calls.append(1) or linear(*x, **y))
+    monkeypatch.setattr(
+        hf.trl_kernels, "linear", lambda *x, **y: calls.append(1) or linear(*x, **y)
+    )
     stock, stock_log = run()
     assert not calls
     hf.enable_trl()

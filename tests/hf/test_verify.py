@@ -55,7 +55,7 @@ def test_it_reports_an_unfused_model_without_raising_or_warning():
 
 def test_it_measures_a_wrong_loss(monkeypatch):
     right = tokenloss.cross_entropy
-    monkeypatch.setattr(tokenloss, "cross_entropy", lambda *x, **y: 1.25 * right(*x, **y))
+    monkeypatch.setattr(hf.heads, "cross_entropy", lambda *x, **y: 1.25 * right(*x, **y))
     report = hf.verify(build(), batch())
     assert (report.loss_error, report.grad_error) == pytest.approx((0.25, 0.25), rel=1e-4)
 

@@ -1,4 +1,4 @@
-"""When to compute what: the plan, the schedules and autograd."""
+"""When to compute what: the plan, the loops over chunks and autograd."""
 
 import functools
 import sys
@@ -10,8 +10,7 @@ from torch import Tensor
 
 from tokenloss.backends.protocol import Stats
 from tokenloss.engine import autograd, ops, sampled
-from tokenloss.engine.costs import Needs
-from tokenloss.engine.job import Goal, Job, mapped
+from tokenloss.engine.job import Goal, Job, Needs, mapped
 
 
 def statistics(job: Job) -> Stats:
@@ -60,8 +59,8 @@ def _gains_from_streaming(job: Job, goal: Goal) -> bool:
         return False
     compiling = torch.compiler.is_compiling()
     if job.student.weight is not None:
-        return not compiling or ops.can_pack(goal.objective)
+        return not compiling or (ops.can_pack(goal.objective) and ops.may_stream(job))
     # Existing logits save a read, if one kernel can do all. An fp16 gradient must wait for its loss
     # scale, and logits must last until backward.
     waits = job.student.dtype == torch.float16 or job.options.overwrite
-    return (goal.is_linear or bool(job.heads)) and not waits and not compiling
+    return goal.is_linear and not waits and not compiling

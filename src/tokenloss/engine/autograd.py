@@ -1,4 +1,4 @@
-"""Ties the schedules to autograd, in eager mode.
+"""Ties the passes to autograd, in eager mode.
 
 Forward runs outside any autograd Function, so that a user's objective keeps its own graph. A small
 Function then hangs the results on the logits' inputs.
@@ -12,9 +12,8 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from tokenloss.backends.protocol import Slot, Stats
-from tokenloss.engine import schedules
-from tokenloss.engine.costs import Needs
-from tokenloss.engine.job import Goal, Job, mapped
+from tokenloss.engine import passes
+from tokenloss.engine.job import Goal, Job, Needs, mapped
 from tokenloss.engine.outcome import Gradients, Outcome, shaped_like
 from tokenloss.engine.plain import NO_SECOND_ORDER, gradient_with_graph
 
@@ -22,7 +21,7 @@ from tokenloss.engine.plain import NO_SECOND_ORDER, gradient_with_graph
 def statistics(job: Job, needs: Needs) -> Stats:
     _refuse_tangents(job)
     with torch.no_grad():
-        outcome = schedules.forward(job, needs, None)
+        outcome = passes.forward(job, needs, None)
     if not any(needs):
         return outcome.stats
     columns = _Statistics.apply((job, needs, outcome), *job.student.leaves)
@@ -33,8 +32,10 @@ def total(job: Job, needs: Needs, goal: Goal) -> tuple[Tensor, Stats]:
     _refuse_tangents(job)
     with torch.no_grad():
         divided = goal.divided()
-        outcome = schedules.forward(job, needs, divided)
-        slopes = divided.slopes(outcome.stats, job.differentiable)  # for a second backward
+        outcome = passes.forward(job, needs, divided)
+        slopes = divided.slopes(
+            outcome.stats, job.differentiable
+        )  # for any backward that recomputes
     value = goal.value(outcome.stats, job.rows.live)
     return _Total.apply((job, needs, outcome, slopes), value, *job.student.leaves), outcome.stats
 
@@ -93,7 +94,7 @@ class _Total(torch.autograd.Function):
 
 
 def _differentiate(job: Job, needs: Needs, outcome: Outcome, slopes: Stats) -> Gradients:
-    gradients = schedules.backward(job, needs, outcome, slopes)
+    gradients = passes.backward(job, needs, outcome, slopes)
     if job.options.overwrite:
         torch.autograd.graph.increment_version(job.student.inputs)
     return shaped_like(job.student, gradients)
@@ -108,7 +109,7 @@ class _Record:
         self.needs, self.has_streamed = needs, bool(outcome.streamed)
         saved = list(shaped_like(job.student, outcome.streamed)) if self.has_streamed else []
         self._first = len(saved)
-        self._backend = schedules.backend_for(job)
+        self._backend = passes.backend_for(job)
         self._dtypes = [x if x is None else x.dtype for x in job.student.leaves]
         self._layout = _set_aside((job, outcome._replace(streamed=()), slopes), saved)
         ctx.save_for_backward(*saved)
@@ -131,7 +132,7 @@ class _Record:
             return out
 
         pairs = zip(saved, self._dtypes, strict=False)
-        with schedules.on_device(factor):
+        with passes.on_device(factor):
             return tuple(x if x is None else scaled(x.data, dtype) for x, dtype in pairs)
 
 

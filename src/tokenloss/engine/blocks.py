@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tokenloss.backends.matmul import multiply
 from tokenloss.backends.protocol import TILE, Backend, Block, Form, Rows, Source, Stats
-from tokenloss.engine.costs import block_dtype, is_usable, padded
+from tokenloss.engine.forms import block_dtype, is_usable, padded
 
 
 class TokenRows(NamedTuple):

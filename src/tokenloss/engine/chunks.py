@@ -7,9 +7,9 @@ from torch import Tensor
 
 from tokenloss.backends.protocol import Backend, Block, Form, Rows, Source, Sparse, Stats
 from tokenloss.engine.blocks import Buffer, Reader
-from tokenloss.engine.costs import Needs, block_form, waits_for_scale
+from tokenloss.engine.forms import block_form, waits_for_scale
 from tokenloss.engine.gradients import DenseGradient, HeadGradient, Piece
-from tokenloss.engine.job import Goal, Job, PerToken, mapped, take, unit_goal
+from tokenloss.engine.job import Goal, Job, Needs, PerToken, mapped, take, unit_goal
 from tokenloss.engine.masking import Bet
 from tokenloss.engine.outcome import Gradients, Outcome, empty_samples, empty_stats
 from tokenloss.engine.plan import Plan, cut
@@ -46,8 +46,7 @@ class Run:
         kept = self._store(plan.kept, self.classes, for_gradient=True, is_kept=True)
         reused = self._store(plan.rows, self.classes, stream or samples is not None)
         sink = self._sink(needs, unscaled=waits_for_scale(job), overwrite=False) if stream else None
-        if stream and goal is None:
-            goal = unit_goal(job)
+        goal = (goal or unit_goal(job)) if stream else None
 
         classes, wanted = slice(0, self.classes), None if bet is None else bet.holds
         for tokens in plan.chunks(self.tokens, plan.rows):
@@ -58,8 +57,7 @@ class Run:
             blocks = self._fill(blocks, chunks, rows, part, measure=True)
             if bet is not None and not tokens.start:
                 self.clean = bet.settle() == self.tokens
-            # Slopes that are known beforehand let one sweep both measure and differentiate.
-            at_once = stream and goal is not None and goal.is_linear and not job.student.shard
+            at_once = self.sweeper.is_at_once(goal)
             if not at_once:
                 self.sweeper.measure(blocks, rows, part)
             if samples is not None:
@@ -92,14 +90,15 @@ class Run:
         ) -> Iterator[Piece]:
             part = self._take(stats, tokens)
             part_slopes = sink.prepare(self._take(slopes, tokens), rows.temperature)
-            in_place = store.is_kept and store.forms[0] == "exponentials"  # so in one slab too
-            for classes in cut(self.classes, max(self.classes * in_place, plan.slab)):
+            # These become the gradient where they lie, so they need no slabs.
+            is_sealed = store.is_kept and store.forms[0] == "exponentials"
+            for classes in cut(self.classes, max(self.classes, 1) if is_sealed else plan.slab):
                 blocks = self._views(store, tokens, classes)
                 if not store.is_kept:
                     blocks = self._fill(blocks, chunks, rows, part, measure=False)
                 out = sink.destination(blocks[0], tokens, reuse=not store.is_kept)
                 yield out, self.sweeper.sweep(blocks, rows, part, False, part_slopes, out)
-                if in_place:  # leave what was saved as it was
+                if is_sealed:  # leave what was saved as it was
                     self.sweeper.sweep(blocks, rows, part, False, Stats(), out)
 
         for tokens in plan.chunks(self.tokens, plan.backward_rows):

@@ -1,61 +1,21 @@
-"""Counts the bytes that a job takes on a backend, for the planner."""
-
-import torch
-from torch import Tensor
+"""What the planner is told of a job: the schedules that can serve it, and the bytes they take."""
 
 from tokenloss.backends.matmul import is_native
-from tokenloss.backends.protocol import TILE, Backend, Form, Source, precise
+from tokenloss.backends.protocol import TILE, Backend, precise
 from tokenloss.backends.sparse import GROUP
-from tokenloss.engine.job import Job
+from tokenloss.engine.forms import (
+    block_dtype,
+    block_form,
+    is_usable,
+    padded,
+    row_bytes,
+    waits_for_scale,
+)
+from tokenloss.engine.job import Job, Needs
 from tokenloss.engine.plan import CPU, GPU, Candidates, Costs, Habits
-
-Needs = tuple[bool, ...]
-"""Which of a source's inputs, weight, bias, u and b get a gradient."""
 
 # Upper bounds, in numbers, on the small tensors that a loss and the engine make.
 _PER_TOKEN, _PER_ID, _EXCHANGED = 48, 40, 16
-
-
-def padded(classes: int) -> int:
-    """A block's stride. Matmuls and kernels are fast on aligned rows, whatever the vocabulary."""
-    return -(-classes // 64) * 64
-
-
-def block_form(job: Job, side: Source, backend: Backend, for_gradient: bool) -> Form:
-    """The form in which `side` is best held."""
-    if side.weight is None or not backend.fuses(side):
-        return "logits"
-    if job.teacher is not None or job.rows.ids is not None:
-        return "offsets"
-    if not for_gradient:
-        return "unstored"
-    plain = job.is_sampled or all(name in ("logprob", "logsumexp") for name in job.differentiable)
-    anchored = job.rows.target is not None and side.dtype == torch.bfloat16
-    return "exponentials" if plain and anchored else "offsets"
-
-
-def block_dtype(form: Form, head: Source) -> torch.dtype:
-    if form == "logits":
-        return precise(head.dtype)
-    return torch.float16 if form == "offsets" else torch.bfloat16
-
-
-def is_usable(matrix: Tensor, dtype: torch.dtype, fused: bool) -> bool:
-    """Whether a matmul can read `matrix` where it lies."""
-    if matrix.dtype != dtype:
-        return False
-    (rows, columns), (row_stride, column_stride) = matrix.shape, matrix.stride()
-    if fused:
-        aligned = row_stride % 8 == 0 and matrix.data_ptr() % 16 == 0
-        return column_stride == 1 and row_stride >= columns and aligned
-    return (column_stride == 1 and row_stride >= columns) or (
-        row_stride == 1 and column_stride >= rows
-    )
-
-
-def waits_for_scale(job: Job) -> bool:
-    """Whether streamed gradients stay in fp32: in fp16 they would underflow before a loss scale."""
-    return job.student.weight is not None and job.student.dtype == torch.float16
 
 
 def habits_of(job: Job) -> Habits:
@@ -90,7 +50,7 @@ def count_costs(job: Job, backend: Backend, needs: Needs, allowed: Candidates) -
         stored = student.shard.widest
         fixed += 8 * job.tokens * (student.shard.ranks + 1) * (_EXCHANGED + 4 * ids)
     measure_row = classes // 8 + 8 if ids and job.heads else 0
-    partial_row, block_entry, measure_entry = 0, 0.0, 0.0
+    partial_row = block_row = forward_row = 0
     for head in job.heads:
         fused = backend.fuses(head)
         rank = 0 if head.b is None else head.b.shape[1]
@@ -104,8 +64,8 @@ def count_costs(job: Job, backend: Backend, needs: Needs, allowed: Candidates) -
             extras = {"entropy", "mean_logit", "weighted_logit", "argmax"}
             partials = 2 + len(extras.intersection(job.differentiable + job.reported))
             partial_row += 4 * partials * -(-classes // TILE)
-        block_entry += _entry_bytes(block_form(job, head, backend, True), head)
-        measure_entry += _entry_bytes(block_form(job, head, backend, False), head)
+        block_row += row_bytes(block_form(job, head, backend, True), head)
+        forward_row += row_bytes(block_form(job, head, backend, False), head)
 
     gradient_row = gradient_entry = sum_entry = wide_sum = unscaled = 0
     in_place = True
@@ -140,8 +100,8 @@ def count_costs(job: Job, backend: Backend, needs: Needs, allowed: Candidates) -
         measure_row=measure_row + partial_row,
         partial_row=partial_row,
         gradient_row=gradient_row,
-        block_entry=block_entry,
-        measure_entry=measure_entry,
+        block_row=block_row,
+        forward_row=forward_row,
         gradient_entry=gradient_entry,
         in_place=in_place,
         sum_entry=sum_entry,
@@ -153,9 +113,3 @@ def count_costs(job: Job, backend: Backend, needs: Needs, allowed: Candidates) -
         habits=habits_of(job),
         budget=job.options.memory_budget,
     )
-
-
-def _entry_bytes(form: Form, head: Source) -> float:
-    if form == "unstored":
-        return 0
-    return block_dtype(form, head).itemsize + 4 / TILE * (form == "offsets")

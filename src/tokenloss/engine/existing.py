@@ -13,7 +13,7 @@ def forward(job: Job, backend: Backend, goal: Goal | None) -> Outcome:
     """The statistics and, for a goal, which must be linear, the gradient."""
     stats, sweeper = empty_stats(job, job.tokens), _sweeper(job, backend)
     blocks = [_block(side) for side in job.sides]
-    at_once = goal is not None and job.student.shard is None
+    at_once = sweeper.is_at_once(goal)
     if not at_once:
         sweeper.measure(blocks, job.rows, stats)
     if goal is None:

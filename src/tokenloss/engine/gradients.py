@@ -9,8 +9,8 @@ from tokenloss import parallel
 from tokenloss.backends.matmul import multiply
 from tokenloss.backends.protocol import Backend, Block, Factors, Slot, Source, Stats, precise
 from tokenloss.engine.blocks import TokenRows, columns_of
-from tokenloss.engine.costs import Needs, padded
-from tokenloss.engine.job import mapped
+from tokenloss.engine.forms import padded
+from tokenloss.engine.job import Needs, mapped
 from tokenloss.engine.outcome import Gradients
 from tokenloss.engine.plan import Plan
 

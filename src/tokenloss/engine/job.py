@@ -18,6 +18,9 @@ from tokenloss.backends.protocol import (
     traceable,
 )
 
+Needs = tuple[bool, ...]
+"""Which of a source's inputs, weight, bias, u and b get a gradient."""
+
 
 @traceable
 class Options(NamedTuple):

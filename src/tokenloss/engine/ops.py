@@ -1,4 +1,4 @@
-"""The schedules as `torch.library` operators, which is how `torch.compile` sees them.
+"""The passes as `torch.library` operators, which is how `torch.compile` sees them.
 
 An operator spans a whole loop over chunks, so one compiled graph serves any token count. Its
 outputs must therefore not depend on the plan. Gradients are made either "early", in forward, or
@@ -10,21 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import TILE, Slot, Sparse, Stats, precise
+from tokenloss.backends.protocol import TILE, Form, Slot, Source, Sparse, Stats, precise
+from tokenloss.engine import passes
 from tokenloss.engine import plan as planner
-from tokenloss.engine import schedules
 from tokenloss.engine.blocks import Buffer
-from tokenloss.engine.costs import (
-    Needs,
-    block_dtype,
-    block_form,
-    candidates,
-    count_costs,
-    habits_of,
-    padded,
-    waits_for_scale,
-)
-from tokenloss.engine.job import Goal, Job, unit_goal
+from tokenloss.engine.costs import candidates, count_costs, habits_of
+from tokenloss.engine.forms import block_dtype, block_form, padded, row_bytes, waits_for_scale
+from tokenloss.engine.job import Goal, Job, Needs, unit_goal
 from tokenloss.engine.outcome import Outcome, empty_samples, empty_stats, shaped_like
 from tokenloss.engine.packing import pack, unpack
 from tokenloss.engine.plain import NO_SECOND_ORDER
@@ -40,32 +32,25 @@ class _Call(NamedTuple):
     @property
     def early(self) -> bool:
         first = candidates(self.job, self.needs, self.goal is not None)[0]
-        return first == ("stream", 0)
+        return first == ("stream", 0) and may_stream(self.job)
 
     def candidates(self) -> planner.Candidates:
         if self.early or self.job.is_sampled or not any(self.needs):
             return candidates(self.job, self.needs, self.goal is not None)
         return (("keep" if self.kept_rows() else "recompute", 0),)
 
-    def kept_sides(self) -> list[tuple[torch.dtype, bool]]:
-        """For each head whose logits may be kept: their dtype, and whether they are offsets."""
+    def kept_sides(self) -> list[tuple[Form, Source]]:
+        """The heads whose logits may be kept, and in which form."""
         job = self.job
         if self.early or job.is_sampled or not any(self.needs):
             return []
         if job.options.memory_budget is not None:
             return []
-        forms = [block_form(job, head, schedules.backend_for(job), True) for head in job.heads]
-        pairs = zip(forms, job.heads, strict=True)
-        return [(block_dtype(form, head), form == "offsets") for form, head in pairs]
+        return [(block_form(job, head, passes.backend_for(job), True), head) for head in job.heads]
 
     def kept_rows(self) -> int:
-        job, sides = self.job, self.kept_sides()
-        if not sides:
-            return 0
-        columns = padded(job.student.planned_classes)
-        row = columns * sum(dtype.itemsize for dtype, _ in sides)
-        row += columns * sum(offsets for _, offsets in sides) // (TILE // 4)
-        return planner.tokens_to_keep(job.tokens, row, habits_of(job))
+        row = sum(row_bytes(*side) for side in self.kept_sides())
+        return planner.tokens_to_keep(self.job.tokens, row, habits_of(self.job)) if row else 0
 
     def empty_held(self) -> list[Tensor]:
         """The samples, the early gradients or the kept blocks, unfilled."""
@@ -79,11 +64,16 @@ class _Call(NamedTuple):
         # Blocks that are not kept have two rows, since sizes of 0 and 1 would set a guard.
         rows = torch.sym_max(self.kept_rows(), torch.sym_min(self.job.tokens, 2))
         held, empty = [], student.inputs.new_empty
-        for dtype, offsets in self.kept_sides():
-            held.append(empty(rows, padded(student.classes), dtype=dtype))
-            if offsets:
+        for form, head in self.kept_sides():
+            held.append(empty(rows, padded(student.classes), dtype=block_dtype(form, head)))
+            if form == "offsets":
                 held.append(empty(rows, -(-student.classes // TILE), dtype=torch.float32))
         return held
+
+
+def may_stream(job: Job) -> bool:
+    """Early fp16 gradients are outputs in fp32, for which a budget may have no room."""
+    return not waits_for_scale(job) or job.options.memory_budget is None
 
 
 def can_pack(objective: object) -> bool:
@@ -116,14 +106,14 @@ def _forward(
 ) -> list[Tensor]:
     """`leaves` are the inputs that get gradients. The packed call holds them too, detached."""
     call = job, needs, goal = unpack(layout, tensors, ints, floats)
-    outcome = schedules.forward(job, needs, goal, call.candidates())
+    outcome = passes.forward(job, needs, goal, call.candidates())
     if outcome.samples is not None:
         held = list(outcome.samples)
     elif call.early:
         gradients = outcome.streamed
         if not gradients:
             slopes = (goal or unit_goal(job)).slopes(outcome.stats, job.differentiable)
-            gradients = schedules.backward(job, needs, outcome, slopes, waits_for_scale(job))
+            gradients = passes.backward(job, needs, outcome, slopes, waits_for_scale(job))
         held = [x for x in shaped_like(job.student, gradients) if x is not None]
     else:
         buffers = [buffer for buffer in outcome.kept if buffer]
@@ -158,17 +148,18 @@ def _backward(
     slopes = Stats(**dict(zip(job.differentiable, upstream, strict=True)))
     plan = None
     if job.heads:
-        costs = count_costs(job, schedules.backend_for(job), needs, call.candidates())
+        costs = count_costs(job, passes.backend_for(job), needs, call.candidates())
         plan = planner.make_plan(costs)
     kept: list[Buffer | None] = []
     if call.kept_rows():
         held = iter(outputs[len(job.columns) + 1 :])
-        buffers = (Buffer(next(held), next(held) if x else None) for _, x in call.kept_sides())
+        forms = (form for form, _ in call.kept_sides())
+        buffers = (Buffer(next(held), next(held) if x == "offsets" else None) for x in forms)
         kept = [None if side.weight is None else next(buffers) for side in job.sides]
     outcome = Outcome(stats, plan, None, tuple(kept))
     if job.is_sampled:
         outcome = outcome._replace(samples=Sparse(*outputs[-2:]))
-    gradients = shaped_like(job.student, schedules.backward(job, needs, outcome, slopes))
+    gradients = shaped_like(job.student, passes.backward(job, needs, outcome, slopes))
     return [gradient for gradient in gradients if gradient is not None]
 
 

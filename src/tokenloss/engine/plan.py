@@ -50,9 +50,9 @@ class Costs(NamedTuple):
     measure_row: int  # a chunk's operands and partial sums
     partial_row: int  # those sums alone, which backward does without
     gradient_row: int  # a chunk's sums and scaled operands
-    block_entry: float  # a stored logit, the teacher's included
-    measure_entry: float  # the same when no gradient is made from it
-    gradient_entry: int  # its gradient, beside a kept block
+    block_row: int  # a token's stored logits, the teacher's included
+    forward_row: int  # the same when no gradient is made from them
+    gradient_entry: int  # a logit's gradient, beside a kept block
     in_place: bool  # a block that is not kept can become its own gradient
     sum_entry: int  # of the weight gradient; 0 if it is not wanted
     wide_sum: int  # an fp32 sum for a 16-bit weight gradient
@@ -89,8 +89,9 @@ def tokens_to_keep(tokens: int, row_bytes: int, habits: Habits) -> int:
     Sheer arithmetic in `tokens`, so that it sets no guard when that is symbolic.
     """
     most = habits.kept_bytes // row_bytes
-    step = 128 if most >= 1024 else 16
-    return sym_min(tokens, (most * most // sym_max(tokens, 1) + step - 1) // step * step)
+    step, count = 128 if most >= 1024 else 16, sym_max(tokens, 1)
+    is_worth_a_chunk = sym_min(4 * most // count, 1)
+    return is_worth_a_chunk * sym_min(tokens, (most * most // count + step - 1) // step * step)
 
 
 @functools.lru_cache(maxsize=256)
@@ -153,22 +154,22 @@ class _Planner:
         if schedule == "sample":
             return self._sample()
         sizes = self._kept_sizes() if schedule == "keep" else [0]
-        return [plan for kept in sizes for plan in self._in_two_passes(schedule, kept)]
+        return [plan for kept in sizes for plan in self._measured_first(schedule, kept)]
 
     def _kept_sizes(self) -> list[int]:
         costs = self.costs
-        row = math.ceil(costs.columns * costs.block_entry)
         if costs.budget is None:
-            sizes = [tokens_to_keep(self.tokens, row, costs.habits)]
+            sizes = [tokens_to_keep(self.tokens, costs.block_row, costs.habits)]
         else:
-            most = (costs.budget - self.fixed) // row
+            most = (costs.budget - self.fixed) // costs.block_row
             sizes = [self.tokens, *(most * eighths // 8 // 128 * 128 for eighths in (7, 6, 4, 2))]
         return [size for size in sizes if 0 < size <= self.tokens]
 
-    def _in_two_passes(self, schedule: Schedule, kept: int) -> list[Plan]:
+    def _measured_first(self, schedule: Schedule, kept: int) -> list[Plan]:
+        """Plans whose forward makes no gradient."""
         costs, rest = self.costs, self.tokens - kept
-        kept_bytes = math.ceil(kept * costs.columns * costs.block_entry)
-        row = costs.measure_row + (costs.columns * costs.measure_entry if rest else 0)
+        kept_bytes = kept * costs.block_row
+        row = costs.measure_row + (costs.forward_row if rest else 0)
         # More rows would gain no speed, and their partial sums would add up.
         most = 8192 if row else self.tokens
         rows = self._even(min(self._room(kept_bytes, row) // max(row, 1), most))
@@ -177,20 +178,20 @@ class _Planner:
         if schedule == "forward":
             return [self._plan(schedule, 0, rows, rows, costs.classes, rows * row)]
 
-        gradient_row = costs.measure_row - costs.partial_row + costs.gradient_row
+        backward_row = costs.measure_row - costs.partial_row + costs.gradient_row
         plans = []
         for back in self._chunk_sizes(max(kept, rest)):
             entry = self._working_entry()
             if kept:
-                entry = costs.gradient_entry + costs.block_entry * min(rest / back, 1)
+                entry = costs.gradient_entry + costs.block_row / costs.columns * min(rest / back, 1)
             sums = self._wide_sum(back, kept)
-            spare = self._room(kept_bytes + sums, row) / back - gradient_row
-            if kept and rest and costs.budget is None:  # what is kept takes a chunk's place
+            spare = self._room(kept_bytes + sums, row) / back - backward_row
+            if kept and costs.budget is None:  # what is kept takes a chunk's place
                 spare = min(spare, costs.habits.chunk_bytes / 4 / back)
             if not (slab := self._slab(spare, entry)):
                 continue
             columns = costs.columns if slab == costs.classes else slab
-            peak = max(rows * row, sums + back * (gradient_row + columns * entry))
+            peak = max(rows * row, sums + back * (backward_row + columns * entry))
             plans.append(self._plan(schedule, kept, rows, back, slab, kept_bytes + peak))
             if slab == costs.classes:
                 break
@@ -217,14 +218,15 @@ class _Planner:
 
     def _sample(self) -> list[Plan]:
         costs = self.costs
-        row = costs.measure_row + costs.columns * costs.block_entry
+        row = costs.measure_row + costs.block_row
         # No gradient is summed over these chunks, so smaller ones are as fast.
         room = min(self._room(0, row), max(0.45 * costs.habits.chunk_bytes, 256 * row))
         rows = self._even(room // row)
         return [self._plan("sample", 0, rows, rows, costs.classes, rows * row)] if rows else []
 
     def _working_entry(self) -> float:
-        return self.costs.block_entry + self.costs.gradient_entry * (not self.costs.in_place)
+        costs = self.costs
+        return costs.block_row / costs.columns + costs.gradient_entry * (not costs.in_place)
 
     def _wide_sum(self, rows: int, kept: int = 0) -> int:
         chunks = _count_chunks(self.tokens, kept, rows)

@@ -21,8 +21,7 @@ from tokenloss.backends.protocol import (
     Stats,
     precise,
 )
-from tokenloss.engine.costs import Needs
-from tokenloss.engine.job import Job
+from tokenloss.engine.job import Job, Needs
 from tokenloss.engine.outcome import Gradients
 
 _UNIFORM = {"mean_logit", "weighted_logit"}

@@ -11,13 +11,13 @@ from tokenloss import parallel
 from tokenloss.backends.protocol import Block, Rows, Stats, precise
 from tokenloss.backends.torch import TorchBackend, finished_logits
 from tokenloss.engine import plan as planner
-from tokenloss.engine.blocks import Buffer, Reader, take_block
+from tokenloss.engine.blocks import Reader, take_block
 from tokenloss.engine.costs import count_costs
 from tokenloss.engine.job import Job, take
 from tokenloss.engine.outcome import empty_stats
 from tokenloss.engine.packing import pack, unpack
+from tokenloss.engine.passes import backend_for, on_device
 from tokenloss.engine.plan import cut
-from tokenloss.engine.schedules import backend_for, on_device
 
 
 def draw(job: Job, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
@@ -86,9 +86,7 @@ def _blocks(job: Job, in_strips: bool) -> Iterator[tuple[slice, Block, Rows]]:
     buffer = reader.buffer("logits", plan.rows, classes.stop)
     strip = plan.strip_entries // classes.stop if in_strips else plan.rows
     for tokens in cut(job.tokens, plan.rows):
-        block = reader.view(
-            "logits", tokens, classes, buffer and Buffer.corner(buffer, tokens, classes)
-        )
+        block = reader.view("logits", tokens, classes, buffer and buffer.corner(tokens, classes))
         block = reader.fill(block, reader.chunk(tokens, None), Rows(), Stats(), measure=False)
         for part in cut(tokens.stop - tokens.start, strip):
             among_all = slice(tokens.start + part.start, tokens.start + part.stop)

@@ -7,7 +7,7 @@ import torch
 from tokenloss import parallel
 from tokenloss.backends.protocol import Backend, Block, Factors, Rows, Sparse, Stats
 from tokenloss.engine.blocks import take_block
-from tokenloss.engine.job import Job, take
+from tokenloss.engine.job import Goal, Job, take
 from tokenloss.engine.plan import cut
 
 
@@ -17,6 +17,10 @@ class Sweeper(NamedTuple):
     job: Job
     backend: Backend
     strip_entries: int
+
+    def is_at_once(self, goal: Goal | None) -> bool:
+        """Slopes that are known beforehand let one sweep both measure and differentiate."""
+        return goal is not None and goal.is_linear and self.job.student.shard is None
 
     def measure(self, blocks: list[Block], rows: Rows, stats: Stats) -> None:
         """Fill `stats` for the whole vocabulary."""

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import tokenloss
 from tokenloss.hf.shadow import Shadow
+from tokenloss.logits import linear
+from tokenloss.losses.cross_entropy import cross_entropy
 
 
 class HeadCall:
@@ -43,8 +44,8 @@ class HeadCall:
             if isinstance(operands, str):
                 self._obstacle = operands
                 return nn.Linear.forward(layers[-1], hidden)
-            logits = tokenloss.linear(hidden, **operands, **{**transform, **self.options})
-            loss = tokenloss.cross_entropy(logits, target, **loss_options)
+            logits = linear(hidden, **operands, **{**transform, **self.options})
+            loss = cross_entropy(logits, target, **loss_options)
             losses.append((loss, _version(loss)))
             return loss
 

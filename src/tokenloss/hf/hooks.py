@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-import tokenloss
 from tokenloss.hf.heads import HeadCall, obstacle
 from tokenloss.hf.lazy import defer, settle
 from tokenloss.hf.shadow import Shadow
+from tokenloss.logits import linear
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -200,4 +200,4 @@ def _check_options(options: dict[str, Any]) -> None:
             "vocabulary, use tokenloss.Head."
         )
     stand_in = torch.empty(1, 1, device="cpu")
-    tokenloss.linear(stand_in, stand_in, **options)
+    linear(stand_in, stand_in, **options)

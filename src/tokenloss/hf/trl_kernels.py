@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import tokenloss
+from tokenloss.logits import Logits, linear
+from tokenloss.losses.divergence import js_divergence
+from tokenloss.losses.statistics import token_stats
 
 TESTED_VERSIONS = ("1.20.0",)
 _OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -66,7 +68,7 @@ class _LogProbs:
         logits = _linear(hidden, weight, bias, logit_scale, final_logit_softcapping)
         names = {"entropy": "entropy", "mean_logits": "mean_logit", "is_top1": "argmax"}
         ids = [x for x in (support_ids, score_ids) if x is not None]
-        stats: Any = tokenloss.token_stats(
+        stats: Any = token_stats(
             logits,
             targets,
             stats=[ours for theirs, ours in names.items() if theirs in outputs],
@@ -86,7 +88,7 @@ class _LogProbs:
             scores = scores.where(score_ids >= 0, 0)
         if "log_sum_sq_probs" in outputs:  # log(sum(p^2)) = logsumexp(2 z) - 2 logsumexp(z)
             with torch.no_grad():
-                doubled = tokenloss.token_stats(logits, temperature=temperature / 2)
+                doubled = token_stats(logits, temperature=temperature / 2)
                 log_sum_squares = doubled.logsumexp - 2 * stats.logsumexp
         mean_logits = None if stats.mean_logit is None else stats.mean_logit.detach()
         is_top1 = None if stats.argmax is None else stats.argmax == targets
@@ -114,17 +116,17 @@ class _Divergence:
         teacher_head = teacher_hidden, teacher_weight, teacher_bias
         student = _linear(*student_head, student_logit_scale, student_final_logit_softcapping)
         teacher = _linear(*teacher_head, teacher_logit_scale, teacher_final_logit_softcapping)
-        divergence = tokenloss.js_divergence(
+        divergence = js_divergence(
             student, teacher, beta=beta, temperature=temperature, reduction="none"
         )
         with torch.no_grad():
-            stats = tokenloss.token_stats(student, stats=["entropy"], temperature=temperature)
+            stats = token_stats(student, stats=["entropy"], temperature=temperature)
         return divergence, stats.entropy
 
 
 def _linear(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, softcap: float | None
-) -> "tokenloss.Logits":
+) -> Logits:
     if hasattr(weight, "ds_id"):
         raise RuntimeError(
             "Under DeepSpeed ZeRO-3, TRL frees the head's weight before backward, which tokenloss "
@@ -132,7 +134,7 @@ def _linear(
         )
     if not torch.is_autocast_enabled(hidden.device.type):
         weight = weight.to(hidden.dtype)  # TRL computes in the dtype of the hidden states.
-    return tokenloss.linear(hidden, weight, bias, scale=scale, softcap=softcap)
+    return linear(hidden, weight, bias, scale=scale, softcap=softcap)
 
 
 def _distinct_others(ids: Tensor, targets: Tensor) -> Tensor:

@@ -5,8 +5,9 @@ import triton.language as tl
 
 from tokenloss.backends.protocol import Block, Divergence, Rows, Stats
 from tokenloss.backends.triton.launch import remembering
+from tokenloss.backends.triton.measure import measure_row
 from tokenloss.backends.triton.numerics import exp
-from tokenloss.backends.triton.statistics import blank, is_live, measure_row
+from tokenloss.backends.triton.statistics import blank, is_live
 from tokenloss.backends.triton.views import (
     TILE,
     by_lane,

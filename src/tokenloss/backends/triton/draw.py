@@ -11,8 +11,8 @@ import triton.language as tl
 from tokenloss.backends import protocol
 from tokenloss.backends.protocol import Block, Rows, Stats
 from tokenloss.backends.triton.launch import remembering
+from tokenloss.backends.triton.measure import measure_row
 from tokenloss.backends.triton.numerics import INF, LOWEST, exp, log1p
-from tokenloss.backends.triton.statistics import measure_row
 from tokenloss.backends.triton.views import (
     TILE,
     coldness_of,

@@ -51,7 +51,16 @@ class Products:
         starts, ends = (edges.new_empty(tokens) for _ in range(2))
         block = min(triton.next_power_of_2(count), 1024)
         _split[(tokens,)](
-            matrix, count, classes, self.places, self.dense, popular, rare, starts, ends, block
+            matrix,
+            count,
+            classes,
+            self.places,
+            self.dense,
+            popular,
+            rare,
+            starts,
+            ends,
+            BLOCK=block,
         )
         self.of_token = *rare, starts, ends
 

@@ -22,6 +22,7 @@ def remembering(kernel: Any) -> Any:
 class _Launcher:
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
+        self._unspecialized = [x.num for x in kernel.params if x.do_not_specialize]
         self._variants: dict[tuple, tuple[Any, list]] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
@@ -29,7 +30,10 @@ class _Launcher:
 
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         device = triton.runtime.driver.active.get_current_device()
-        key = device, _describe(arguments), *constants.items()
+        described = _describe(arguments)
+        for place in self._unspecialized:  # token counts, of which only the width matters
+            described[place] = arguments[place] < 2**31
+        key = device, *described, *constants.items()
         if known := self._variants.get(key):
             variant, rest = known
             variant[(*grid, 1, 1)](*arguments, *rest)
@@ -40,18 +44,18 @@ class _Launcher:
             self._variants[key] = variant, [constants[name] for name in names]
 
 
-def _describe(arguments: tuple) -> tuple:
+def _describe(arguments: tuple) -> list:
     """All that Triton may compile a variant for, and more: numbers count by their values."""
     described = list(arguments)
     for place, argument in enumerate(arguments):
         if argument is None or type(argument) is int:
             continue
         if isinstance(argument, Tensor):
-            described[place] = argument.dtype, argument.data_ptr() % 128
+            described[place] = argument.dtype, argument.data_ptr() % 16
         elif isinstance(argument, tuple):
-            described[place] = _describe(argument)
+            described[place] = tuple(_describe(argument))
         elif isinstance(argument, TensorDescriptor):
             described[place] = argument.base.dtype, *argument.block_shape
         else:
             described[place] = type(argument), argument  # or 1.0 would pass for 1
-    return tuple(described)
+    return described

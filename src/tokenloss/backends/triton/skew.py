@@ -1,7 +1,7 @@
 """Wide loads for existing logits whose rows start anywhere, as with 50,257 classes.
 
 Each row is taken as an aligned body, and a rim of up to seven classes on either side. The order of
-its sums then depends on where it lies, so per-token results, which must not, are never made so.
+its sums then depends on where it lies, so this serves only a plain scalar loss.
 """
 
 import triton
@@ -13,8 +13,8 @@ from tokenloss.backends.triton.views import View
 
 def can_split(view: View, out: View) -> bool:
     """Whether the rows are unaligned, and their gradient's lie alike."""
-    plain = view.bias is None and view.class_weight is None and view.classes == view.width >= TILE
-    return plain and all(
+    is_whole = view.bias is None and view.classes == view.width >= TILE
+    return is_whole and all(
         side.unaligned
         and side.places is None
         and (side.row_stride, side.column_stride) == (view.row_stride, 1)

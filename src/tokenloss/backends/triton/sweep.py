@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tokenloss.backends.protocol import Block, Rows, Stats
 from tokenloss.backends.triton.launch import remembering
-from tokenloss.backends.triton.numerics import INF, exp, expm1, narrow
+from tokenloss.backends.triton.measure import measure_row
+from tokenloss.backends.triton.numerics import INF, exp, expm1, finite_gap, narrow
 from tokenloss.backends.triton.skew import body_of, can_split, rim_of
-from tokenloss.backends.triton.statistics import blank, get, is_live, measure_row
+from tokenloss.backends.triton.statistics import blank, get, is_live
 from tokenloss.backends.triton.views import (
     TILE,
     View,
@@ -48,7 +49,8 @@ def sweep(
     view, out_view, layout, split = view_of(block), out and view_of(out), ONE_READ, False
     if measure and out_view is not None:
         layout = LONG_ROW if block.classes * block.values.element_size() > 112 * 1024 else SHORT_ROW
-        split = rows.target is not None and stats.argmax is None and can_split(view, out_view)
+        is_plain = rows.target is not None and stats.logsumexp is None  # and so reports nothing
+        split = is_plain and can_split(view, out_view)
     _sweep[(stats.shift.shape[0],)](
         view,
         rows,
@@ -172,7 +174,7 @@ def _differentiate(
 @triton.jit
 def _smooth_part(view, stats, slopes, row, columns, logprobs, common):
     if slopes.entropy is not None:
-        surprise = tl.maximum(logprobs, -200.0) + tl.load(stats.entropy + row)
+        surprise = finite_gap(logprobs) + tl.load(stats.entropy + row)
         common = common - tl.load(slopes.entropy + row) * surprise
     gradient = exp(logprobs) * common
     if slopes.mean_logit is not None:

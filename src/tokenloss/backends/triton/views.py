@@ -13,7 +13,10 @@ TILE = tl.constexpr(protocol.TILE)
 
 
 class View(NamedTuple):
-    """A `Block` with its strides. Triton compiles away whatever is None."""
+    """A `Block` with its strides. Triton compiles away whatever is None.
+
+    `sweep` replaces the first six fields by their places, to view a part of a row.
+    """
 
     data: Tensor
     row_stride: int

@@ -1,6 +1,7 @@
 """A job's forward and backward, without autograd: its backend, its plan and its live tokens."""
 
 import contextlib
+import functools
 import logging
 
 import torch
@@ -11,14 +12,15 @@ from tokenloss.backends.protocol import Backend, Stats
 from tokenloss.engine import existing
 from tokenloss.engine import plan as planner
 from tokenloss.engine.chunks import Run
-from tokenloss.engine.costs import Needs, block_form, candidates, count_costs
-from tokenloss.engine.job import Goal, Job, mapped, take
+from tokenloss.engine.costs import candidates, count_costs
+from tokenloss.engine.forms import block_form
+from tokenloss.engine.job import Goal, Job, Needs, mapped, take
 from tokenloss.engine.masking import Bet, LostBetError, may_drop_masked
 from tokenloss.engine.outcome import Gradients, Outcome
 from tokenloss.engine.plan import Candidates, Plan
 
 logger = logging.getLogger("tokenloss")
-_logged: set[str] = set()
+_log_once = functools.lru_cache(maxsize=4096)(logger.info)
 
 
 def backend_for(job: Job) -> Backend:
@@ -85,7 +87,5 @@ def _log(job: Job, backend: Backend, plan: Plan | None) -> None:
         form = block_form(job, student, backend, plan.schedule != "forward")
         kept = f" for {plan.kept} tokens" * (0 < plan.kept < job.tokens)
         text += f", {plan.schedule} schedule{kept}, {form} {plan.rows} rows at a time"
-        text += f", holds up to {plan.held / planner.MIB:.1f} MiB"
-    if text not in _logged:
-        _logged.add(text)
-        logger.info("%s", text)
+        text += f", holds up to {plan.held / planner.MIB:.1f} MiB if no token is masked"
+    _log_once("%s", text)

@@ -1,0 +1,53 @@
+"""Which launches may skip Triton's search, with a stand-in for the kernel."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("triton", minversion="3.6")
+
+from tokenloss.backends.triton import launch
+
+DATA = torch.zeros(64)
+
+
+@pytest.fixture
+def kernel(monkeypatch):
+    driver = SimpleNamespace(active=SimpleNamespace(get_current_device=lambda: 0))
+    monkeypatch.setattr(launch.triton.runtime, "driver", driver)
+    kernel = mock.MagicMock(arg_names=["data", "tokens", "FIRST", "SECOND"])
+    kernel.params = [SimpleNamespace(num=1, do_not_specialize=True)]
+    return kernel
+
+
+def test_a_like_call_goes_straight_to_the_variant(kernel):
+    launcher, search = launch._Launcher(kernel), kernel[...]
+    launcher[(3,)]((DATA, 1), 5, SECOND=2, FIRST=1, num_warps=4)
+    other = torch.ones(8), 1
+    launcher[(7,)](other, 16, SECOND=2, FIRST=1, num_warps=4)
+    assert search.call_count == 1
+    variant = search.return_value
+    variant.__getitem__.assert_called_once_with((7, 1, 1))
+    variant[...].assert_called_once_with(other, 16, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("data", "tokens", "first"),
+    [
+        ((DATA[1:], 1), 5, 1),
+        ((DATA.half(), 1), 5, 1),
+        ((None, 1), 5, 1),
+        ((DATA, 1.0), 5, 1),
+        ((DATA, 16), 5, 1),
+        ((DATA, 1), 2**31, 1),
+        ((DATA, 1), 5, 0),
+    ],
+    ids=["alignment", "dtype", "none", "float", "int", "wide count", "constant"],
+)
+def test_any_other_call_is_left_to_triton(kernel, data, tokens, first):
+    launcher = launch._Launcher(kernel)
+    launcher[(3,)]((DATA, 1), 5, FIRST=1, SECOND=2)
+    launcher[(3,)](data, tokens, FIRST=first, SECOND=2)
+    assert kernel[...].call_count == 2
