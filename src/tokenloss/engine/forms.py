@@ -36,9 +36,8 @@ def row_bytes(form: Form, head: Source) -> int:
     if form == "unstored":
         return 0
     columns = padded(head.planned_classes)
-    return columns * block_dtype(form, head).itemsize + 4 * -(-columns // TILE) * (
-        form == "offsets"
-    )
+    tops = 4 * -(-columns // TILE) if form == "offsets" else 0
+    return columns * block_dtype(form, head).itemsize + tops
 
 
 def is_usable(matrix: Tensor, dtype: torch.dtype, fused: bool) -> bool:
