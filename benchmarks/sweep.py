@@ -15,7 +15,7 @@ import tokenloss
 from benchmarks.inputs import WIDE, copy_floor, matmul_floor
 from benchmarks.measure import machine, release_memory
 from tokenloss._measure import median_ms, peak_bytes
-from tokenloss.engine import costs, needs_of, plan, schedules
+from tokenloss.engine import costs, needs_of, passes, plan
 from tokenloss.tokens import Tokens
 
 TOKENS = [256, 511, 1_024, 2_049, 4_096, 8_192, 12_289, 16_384, 32_767, 65_536, 131_072]
@@ -30,7 +30,7 @@ def plan_of(loss, hidden, weight, budget=None):
     job = Tokens(logits, hidden.new_zeros(len(hidden), dtype=torch.int64)).job(("logprob",))
     needs = needs_of(job)
     allowed = costs.candidates(job, needs, scalar=loss == "cross_entropy")
-    return plan.make_plan(costs.count_costs(job, schedules.backend_for(job), needs, allowed))
+    return plan.make_plan(costs.count_costs(job, passes.backend_for(job), needs, allowed))
 
 
 def with_edges(loss, shape, counts):

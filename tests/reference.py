@@ -322,8 +322,12 @@ def check(ours, formula, *args, upstream=None, autocast=None, **kwargs):
     def eager_error_nearby(name):
         exact, eager = references(*_convert(args, kwargs, nudge))
         error = distance(eager[name], exact[name])
+        if found[name].dtype != torch.float64:
+            return error
         # In float64 eager is the reference itself: scale down its error in fp32, for both sides.
-        return error * 2 * FLOAT64_GAIN if found[name].dtype == torch.float64 else error
+        # A tiny entropy is lost whole in fp32, which hides that the reference rounds a sum near 1.
+        hidden = torch.finfo(torch.float64).eps / 2 if name == "entropy" else 0
+        return max(error * 2 * FLOAT64_GAIN, hidden * found[name].numel() ** 0.5)
 
     exact, eager = references(args, kwargs)
     assert found.keys() == exact.keys(), f"{list(found)} where the formula has {list(exact)}"
