@@ -13,10 +13,12 @@ from tokenloss.tokens import Tokens
 GIB = 2**30
 
 
-def plan_for(tokens, width=4096, classes=128_256, scalar=True, frozen=False, **options):
+def plan_for(
+    tokens, width=4096, classes=128_256, scalar=True, frozen=False, dtype=torch.bfloat16, **options
+):
     backend = pytest.importorskip("tokenloss.backends.triton").TritonBackend(torch.device("meta"))
     hidden, weight = (
-        torch.empty(rows, width, dtype=torch.bfloat16, device="meta") for rows in (tokens, classes)
+        torch.empty(rows, width, dtype=dtype, device="meta") for rows in (tokens, classes)
     )
     target = torch.empty(tokens, dtype=torch.int64, device="meta")
     job = Tokens(tokenloss.linear(hidden, weight, **options), target).job(("logprob",))
@@ -31,6 +33,9 @@ def plan_for(tokens, width=4096, classes=128_256, scalar=True, frozen=False, **o
         ({"scalar": False}, "keep"),
         ({"scalar": False, "classes": 1_000_000}, "recompute"),
         ({"scalar": False, "classes": 256_000, "frozen": True}, "stream"),
+        ({"dtype": torch.float16}, "keep"),
+        ({"dtype": torch.float16, "classes": 256_000}, "stream"),
+        ({"dtype": torch.float16, "frozen": True}, "stream"),
         ({"memory_budget": "384MiB"}, "recompute"),
     ],
     ids=str,

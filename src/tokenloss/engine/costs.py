@@ -28,10 +28,10 @@ def candidates(job: Job, needs: Needs, scalar: bool) -> Candidates:
         return (("forward", 0),)
     if job.is_sampled:
         return (("sample", 0),)
-    if scalar:
-        return ("stream", 0), ("recompute", len(job.heads))
     general: Candidates = ("keep", len(job.heads)), ("recompute", len(job.heads))
     _, weight, bias, _, b = needs
+    if scalar:  # Keeping can beat a stream whose weight gradient must wait in fp32.
+        return ("stream", 0), *(general if weight and waits_for_scale(job) else general[1:])
     frozen = job.student.weight is not None and not (weight or bias or b)
     if not frozen or job.differentiable[0] not in ("logprob", "divergence"):
         return general

@@ -35,6 +35,8 @@ class _Call(NamedTuple):
         return first == ("stream", 0) and may_stream(self.job)
 
     def candidates(self) -> planner.Candidates:
+        if self.early and waits_for_scale(self.job):  # early gradients are fp32 in any schedule
+            return (("stream", 0),)
         if self.early or self.job.is_sampled or not any(self.needs):
             return candidates(self.job, self.needs, self.goal is not None)
         return (("keep" if self.kept_rows() else "recompute", 0),)

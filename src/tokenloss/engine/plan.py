@@ -124,8 +124,10 @@ def _traffic(costs: Costs, plan: Plan) -> float:
     tokens = max(costs.tokens, 1)
     chunks = _count_chunks(tokens, plan.kept, plan.backward_rows)
     slabs = -(-costs.classes // plan.slab)
-    sum_entry = 4 if costs.sum_entry and chunks > costs.rounded_sums else costs.sum_entry
+    waits = plan.schedule == "stream" and costs.unscaled > 0 and costs.sum_entry > 0
+    sum_entry = 4 if waits or (costs.sum_entry and chunks > costs.rounded_sums) else costs.sum_entry
     per_width = (chunks - 1) * costs.classes * (2 * sum_entry + 2) + (slabs - 1) * tokens * 8
+    per_width += 8 * costs.classes * waits  # written wide, then read and cast
     return per_width * costs.habits.flops_per_byte / (2 * tokens * costs.classes)
 
 
