@@ -74,7 +74,7 @@ def error_table(names, quantities):
 
 def sweep_table():
     def span(axis, loss):
-        ratios = [x["ratio"] for x in points_of(axis, loss) if x["tokens"] >= 2048]
+        ratios = [x["ratio"] for x in points_of(axis, loss) if x["tokens"] >= 1024]
         return f"{min(ratios):.2f} to {max(ratios):.2f}" if ratios else ""
 
     losses = "cross_entropy", "logprobs", "dense"
