@@ -2,9 +2,10 @@
 
 import matplotlib.pyplot as plt
 
-from benchmarks.results import CASES, COMPILED, GRAPHED, KINDS, OURS, SAMPLES, points_of, runs_of
+from benchmarks.problems import OURS
+from benchmarks.results import CASES, KINDS, SAMPLES, points_of, rivals, runs_of
+from tokenloss._measure import GIB
 
-GIB = 2**30
 MATMULS, COPY = "time over the bare matmuls'", "time over one copy's"
 FAMILIES = {
     "cross-entropy": (MATMULS, ["ce/wide", "ce/narrow", "ce/big-vocabulary"]),
@@ -26,8 +27,7 @@ def plot_time_against_memory(label, names):
     size = 3.4 * len(names) + 1.8, 4
     figure, panels = plt.subplots(1, len(names), figsize=size, layout="constrained", squeeze=False)
     results = [CASES[name]["contenders"] for name in names]
-    left_out = "floor", COMPILED, GRAPHED
-    everyone = dict.fromkeys(who for case in results for who in case if who not in left_out)
+    everyone = rivals(results)
     handles = {}
     for panel, name, case in zip(panels[0], names, results, strict=True):
         for index, (who, marker) in enumerate(zip(everyone, "*os^vDPX<>", strict=False)):

@@ -4,21 +4,13 @@ import itertools
 import statistics
 from pathlib import Path
 
-from benchmarks.results import (
-    CASES,
-    COMPILED,
-    GRAPHED,
-    KINDS,
-    OURS,
-    POINTS,
-    SAMPLES,
-    points_of,
-    runs_of,
-)
+from benchmarks.measure import FLOOR, GRAPHED
+from benchmarks.problems import COMPILED, OURS
+from benchmarks.results import CASES, KINDS, POINTS, SAMPLES, points_of, rivals, runs_of
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
-NOT_PEERS = "floor", OURS, GRAPHED, COMPILED, "no-head"
+NOT_PEERS = FLOOR, OURS, GRAPHED, COMPILED, "no-head"
 
 
 def markdown(header, rows):
@@ -45,16 +37,14 @@ def figures(results, who):
 def speed_table(*prefixes):
     cases = named(*prefixes)
     everyone = dict.fromkeys(who for case in cases.values() for who in case["contenders"])
-    others = sorted(
-        (x for x in everyone if x not in ("floor", OURS)), key=lambda x: "ours" not in x
-    )
+    others = sorted((x for x in everyone if x not in (FLOOR, OURS)), key=lambda x: "ours" not in x)
     rows = []
     for name, case in cases.items():
         results, (ratio, gib, _) = case["contenders"], case["target"].values()
         target = [f"{ratio:.2f}" if isinstance(ratio, float) else ratio or "", gib and f"{gib}"]
         ours = figures(results, OURS)
         ours += " **missed**" * bool({"time", "memory"} & set(results[OURS]["missed"]))
-        row = [name, f"{results['floor']['ms']:.1f}", ", ".join(x or "-" for x in target), ours]
+        row = [name, f"{results[FLOOR]['ms']:.1f}", ", ".join(x or "-" for x in target), ours]
         rows.append(row + [figures(results, who) for who in others])
     return markdown(["case", "floor, ms", "target", OURS, *others], rows)
 
@@ -62,9 +52,7 @@ def speed_table(*prefixes):
 def error_table(names, quantities):
     cases = [CASES[name]["contenders"] for name in names]
     rows = []
-    for who in dict.fromkeys(
-        x for case in cases for x in case if x not in ("floor", COMPILED, GRAPHED)
-    ):
+    for who in rivals(cases):
         errors = [case.get(who, {}).get("error", {}) for case in cases]
         rows.append(
             [who, *(", ".join(f"{x[y]:.1e}" for y in quantities if y in x) for x in errors)]

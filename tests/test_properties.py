@@ -1,11 +1,12 @@
 """Shapes, options, strides, dtypes and schedules, in combinations that nobody thought of."""
 
 import torch
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import reference
 import tokenloss
+from properties import repeatable
 from reference import DTYPES, KINDS, check, interpreted, make
 from schedules import forcing
 
@@ -18,14 +19,7 @@ STATS = st.lists(st.sampled_from(["entropy", "mean_logit", "argmax"]), unique=Tr
 def for_many_examples(place, test):
     """On the Triton backend each example is interpreted, or compiles kernels of its own."""
     examples = 120 if place.backend == "torch" else 12 if interpreted(place) else 6
-    seeded = settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=[HealthCheck.too_slow],
-    )
-    seeded(given(problems(place), SCHEDULES, st.data())(test))()
+    repeatable(examples)(given(problems(place), SCHEDULES, st.data())(test))()
 
 
 def some_of(**strategies):
