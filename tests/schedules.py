@@ -21,7 +21,7 @@ def forcing(name):
         has_head = costs.measure_row > 0
         if (
             has_head
-            and names[0] not in ("forward", "sample")
+            and names not in (["forward"], ["sample"], ["stream"])
             and (schedule != "stream" or schedule in names)
         ):
             costs = costs._replace(candidates=((schedule, 100),))

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 from hypothesis import given as for_all
-from hypothesis import settings
 from hypothesis import strategies as st
 
 import reference
 import tokenloss
 from engine.test_costs import Meter, extra_bytes, least_budget, matmuls
+from properties import repeatable
 from reference import assert_identical, check, given, make, run
 from schedules import forcing
 from tokenloss import TopK
@@ -241,7 +241,7 @@ def test_a_row_of_several_tiles(place, name):
     verify(name, student, teach(name, student, kind="negative"))
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@repeatable(40)
 @for_all(
     name=st.sampled_from(DIVERGENCES),
     form=st.sampled_from(["tensor", "dense", "head", "padded adapter", "cached"]),

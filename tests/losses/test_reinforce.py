@@ -7,13 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import reference
 import tokenloss
 from engine.test_costs import Meter
+from properties import repeatable
 from reference import assert_identical, check, make, run
 from tokenloss import Reinforce
 
@@ -226,7 +227,7 @@ def test_matmuls():
 # The baseline
 
 
-@settings(max_examples=30, derandomize=True, database=None, deadline=None)
+@repeatable(30)
 @given(
     st.lists(st.lists(st.floats(-10, 10, width=32), min_size=1, max_size=3), max_size=8),
     st.sampled_from([0, 0.5, 0.9, 0.99]),

@@ -13,6 +13,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from tokenloss.backends.protocol import Slot, Stats
 from tokenloss.engine import passes
+from tokenloss.engine.blocks import TokenRows
 from tokenloss.engine.job import Goal, Job, Needs, mapped
 from tokenloss.engine.outcome import Gradients, Outcome, shaped_like
 from tokenloss.engine.plain import NO_SECOND_ORDER, gradient_with_graph
@@ -33,9 +34,8 @@ def total(job: Job, needs: Needs, goal: Goal) -> tuple[Tensor, Stats]:
     with torch.no_grad():
         divided = goal.divided()
         outcome = passes.forward(job, needs, divided)
-        slopes = divided.slopes(
-            outcome.stats, job.differentiable
-        )  # for any backward that recomputes
+        # For a backward that recomputes. By then a user's objective may give other values.
+        slopes = divided.slopes(outcome.stats, job.differentiable)
     value = goal.value(outcome.stats, job.rows.live)
     return _Total.apply((job, needs, outcome, slopes), value, *job.student.leaves), outcome.stats
 
@@ -128,16 +128,13 @@ class _Record:
         def scaled(gradient: Tensor, dtype: Any) -> Tensor:
             out = gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
             if gradient.numel():
-                self._backend.scale_rows(_as_matrix(gradient), factor, _as_matrix(out))
+                matrix = TokenRows.of(gradient).matrix
+                self._backend.scale_rows(matrix, factor, TokenRows.of(out).matrix)
             return out
 
         pairs = zip(saved, self._dtypes, strict=False)
         with passes.on_device(factor):
             return tuple(x if x is None else scaled(x.data, dtype) for x, dtype in pairs)
-
-
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor.view(-1, tensor.shape[-1])
 
 
 def _set_aside(tree: tuple, saved: list[Slot]) -> Any:

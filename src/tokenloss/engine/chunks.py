@@ -45,7 +45,7 @@ class Run:
         samples = empty_samples(job, self.tokens) if plan.schedule == "sample" else None
         kept = self._store(plan.kept, self.classes, for_gradient=True, is_kept=True)
         reused = self._store(plan.rows, self.classes, stream or samples is not None)
-        sink = self._sink(needs, unscaled=waits_for_scale(job), overwrite=False) if stream else None
+        sink = self._sink(needs, unscaled=waits_for_scale(job)) if stream else None
         goal = (goal or unit_goal(job)) if stream else None
 
         classes, wanted = slice(0, self.classes), None if bet is None else bet.holds
@@ -77,13 +77,11 @@ class Run:
         stats = self._spread(stats)
         return Outcome(stats, plan, self.chosen, kept.buffers, streamed, self.clean, samples)
 
-    def backward(
-        self, needs: Needs, stats: Stats, slopes: Stats, buffers: tuple, unscaled: bool
-    ) -> Gradients:
+    def backward(self, needs: Needs, stats: Stats, slopes: Stats, buffers: tuple) -> Gradients:
         plan = self.plan
         kept = _Store(self._forms(for_gradient=True), buffers, is_kept=True)
         reused = self._store(plan.backward_rows, plan.slab, for_gradient=True)
-        sink = self._sink(needs, unscaled, overwrite=self.job.options.overwrite)
+        sink = self._sink(needs, overwrite=self.job.options.overwrite)
 
         def pieces(
             store: _Store, tokens: slice, rows: Rows, chunks: list[Source]
@@ -102,10 +100,8 @@ class Run:
                     self.sweeper.sweep(blocks, rows, part, False, Stats(), out)
 
         for tokens in plan.chunks(self.tokens, plan.backward_rows):
-            store, rows = (
-                kept if tokens.start < plan.kept else reused,
-                self._take(self.rows, tokens),
-            )
+            store = kept if tokens.start < plan.kept else reused
+            rows = self._take(self.rows, tokens)
             chunks = self._chunks(tokens, rows.live)
             sink.add(tokens, chunks[0], pieces(store, tokens, rows, chunks))
             del chunks, store
@@ -137,7 +133,9 @@ class Run:
         pairs = zip(self.readers, forms, strict=True)
         return _Store(forms, tuple(x.buffer(form, rows, classes) for x, form in pairs), is_kept)
 
-    def _sink(self, needs: Needs, unscaled: bool, overwrite: bool) -> DenseGradient | HeadGradient:
+    def _sink(
+        self, needs: Needs, unscaled: bool = False, overwrite: bool = False
+    ) -> DenseGradient | HeadGradient:
         student = self.job.student
         if student.weight is None:
             return DenseGradient(student, overwrite)

@@ -110,7 +110,7 @@ class Goal(NamedTuple):
         return isinstance(self.objective, WeightedSum)
 
     def divided(self) -> "Goal":
-        """The same goal. If it is linear, its slopes then cost nothing more."""
+        """The same goal. A linear one's slopes are then ready, and share no caller's memory."""
         if not self.is_linear:
             return self
         return Goal(self.objective, tuple(x / self.divisor for x in self.per_token), 1)

@@ -113,9 +113,9 @@ def _forward(
         held = list(outcome.samples)
     elif call.early:
         gradients = outcome.streamed
-        if not gradients:
+        if not gradients:  # the budget had no room to stream
             slopes = (goal or unit_goal(job)).slopes(outcome.stats, job.differentiable)
-            gradients = passes.backward(job, needs, outcome, slopes, waits_for_scale(job))
+            gradients = passes.backward(job, needs, outcome, slopes)
         held = [x for x in shaped_like(job.student, gradients) if x is not None]
     else:
         buffers = [buffer for buffer in outcome.kept if buffer]

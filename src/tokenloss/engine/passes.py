@@ -60,9 +60,7 @@ def forward(
         return Run(job, backend, plan, chosen).forward(needs, goal)
 
 
-def backward(
-    job: Job, needs: Needs, outcome: Outcome, slopes: Stats, unscaled: bool = False
-) -> Gradients:
+def backward(job: Job, needs: Needs, outcome: Outcome, slopes: Stats) -> Gradients:
     """The gradients for any slopes, from the kept blocks or from logits computed again."""
     slopes = mapped(slopes, Tensor.contiguous)
     with on_device(job.student.inputs):
@@ -72,7 +70,7 @@ def backward(
         stats, slopes = take(outcome.stats, outcome.chosen), take(slopes, outcome.chosen)
         if outcome.samples is not None:
             return run.backward_from(outcome.samples, needs, stats, slopes)
-        return run.backward(needs, stats, slopes, outcome.kept, unscaled)
+        return run.backward(needs, stats, slopes, outcome.kept)
 
 
 def _log(job: Job, backend: Backend, plan: Plan | None) -> None:

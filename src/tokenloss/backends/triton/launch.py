@@ -1,4 +1,4 @@
-"""Launches a kernel again without Triton's search for its variant, which takes most of the time."""
+"""Launches a kernel again without Triton's search for its variant, to save time on the host."""
 
 from collections.abc import Callable
 from functools import partial
