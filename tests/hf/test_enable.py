@@ -195,6 +195,12 @@ def test_a_model_with_no_head_says_so():
         model(**batch())
 
 
+def test_a_missing_transformers_comes_with_its_remedy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install transformers"):
+        hf.enable(torch.nn.Linear(2, 2))
+
+
 def test_refusals():
     with pytest.raises(TypeError, match="transformers model"):
         hf.enable(torch.nn.Linear(2, 2))

@@ -63,7 +63,14 @@ def disable(model: Model) -> Model:
 
 def unwrap(model: nn.Module) -> Any:
     """The transformers model inside a wrapper, such as PEFT's: the first that has a head."""
-    from transformers import PreTrainedModel
+    try:
+        from transformers import PreTrainedModel
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"tokenloss.hf needs transformers ({error}). Install it with: pip install "
+            "transformers. For a model of your own, use tokenloss.Head.",
+            name=error.name,
+        ) from error
 
     modules = model.modules() if isinstance(model, nn.Module) else ()
     if found := [module for module in modules if isinstance(module, PreTrainedModel)]:
