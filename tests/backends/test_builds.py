@@ -22,3 +22,5 @@ def test_every_kernel_builds_and_fits(card):
     fused = FUSED_KERNELS if card in ("sm_90", "sm_100") else set()
     assert {kernel["name"] for kernel in kernels} == ROW_KERNELS | fused
     assert not [kernel for kernel in kernels if kernel["shared"] > kernel["limit"]]
+    # A sum for each lane. With more, each tile goes through shared memory, at twice the work.
+    assert max(kernel["shared"] for kernel in kernels if kernel["name"] == "_sweep") <= 512 * 8

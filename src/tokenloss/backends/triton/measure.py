@@ -23,6 +23,18 @@ def _keep_only(logits, kept):
 
 
 @triton.jit
+def _is_listed(ids, row, step, LINES: tl.constexpr):
+    """Which of a tile's columns the ids name.
+
+    One load serves a thread's 8 columns. With one for each, Triton would lay the tile out anew.
+    """
+    firsts = step * LINES * TILE + 8 * tl.arange(0, LINES * TILE // 8)
+    words = tl.load(ids.bits + row * ids.words + (firsts >> 5), (firsts >> 5) < ids.words, 0)
+    bits = (words >> (firsts & 31))[:, None] & (1 << tl.arange(0, 8))[None, :]
+    return bits.reshape(LINES, TILE) != 0
+
+
+@triton.jit
 def measure_row(
     view,
     body,
@@ -76,8 +88,7 @@ def measure_row(
         if rows.target is not None and step == target // (LINES * TILE):
             logits = _keep_only(logits, columns != target)
         if IDS:
-            words = tl.load(ids.bits + row * ids.words + (columns >> 5), inside, 0)
-            logits = tl.where(((words >> (columns & 31)) & 1) == 0, logits, -INF)
+            logits = tl.where(_is_listed(ids, row, step, LINES), -INF, logits)
 
         new_tops = tl.maximum(tops, lane_max(by_lane(body, logits, LANES)))
         gaps, decay = by_lane(body, logits, LANES) - new_tops[None, :, None], exp(tops - new_tops)

@@ -67,7 +67,8 @@ def launch_options(view: View, lines: int, lanes: int, registers: int = 0) -> di
     lines = min(lines, max(4, 1 << ((view.classes - 1) // protocol.TILE).bit_length()))
     lanes = min(lanes, lines * protocol.TILE // 8)
     options = {"LINES": lines, "LANES": lanes, "num_warps": lanes // (32 if ON_NVIDIA else 64)}
-    if registers and ON_NVIDIA:
+    reads_vector = view.bias is not None or view.class_weight is not None  # which would spill
+    if registers and ON_NVIDIA and not reads_vector:
         options["maxnreg"] = registers
     return options | {"enable_fp_fusion": False}  # a logit must round alike wherever it is used
 
