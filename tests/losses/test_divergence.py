@@ -348,6 +348,20 @@ def test_a_confident_student_keeps_its_small_loss_and_gradient(place, name):
         assert found["d_logits"][0, 0].item() == pytest.approx(-tail, rel=1e-4, abs=0)
 
 
+@pytest.mark.parametrize("name", ["forward", "reverse", "js"])
+def test_confident_rows_keep_their_digits_among_others(place, name):
+    """The kernel takes another path from a lead of 6.93 on."""
+    leads = torch.tensor([20.0, 7.0, 6.9, 1.0], device=place.device)
+    logits, teacher = (torch.stack([x, 0 * x], 1) for x in (leads, leads + 1))
+    found = compute(name, given(place, logits, [0] * 4), (teacher,), reduction="none", upstream=1.0)
+    leaf = logits.double().requires_grad_()
+    value = formula(name, leaf, teacher.double(), reduction="none")
+    value.sum().backward()
+    for field, exact in (("value", value.detach()), ("d_logits", leaf.grad)):
+        torch.testing.assert_close(found[field][:2].double(), exact[:2], rtol=1e-4, atol=0)
+        torch.testing.assert_close(found[field].double(), exact, rtol=0, atol=2**-21)
+
+
 def nearly(student):
     """A teacher at a KL of about 1e-4 from the student."""
     key = "logits" if "logits" in student.tensors else "weight"

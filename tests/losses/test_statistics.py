@@ -96,6 +96,26 @@ def test_argmax_takes_the_first_of_a_tie(place, schedule, source, dtype):
     assert stats.argmax.tolist() == [7, 300, 0]
 
 
+@pytest.mark.parametrize("source", SOURCES)
+def test_without_a_target_a_small_rest_keeps_its_digits_and_ties_count(place, source):
+    logits = torch.full((6, 300), -30.0)
+    logits[:, 200] = 0
+    logits[1:, 201] = torch.tensor([0, -(2.0**-30), -0.6875, -0.703125, -9])  # around half its mass
+    logits[3, 202:205] = -1
+    problem = given(place, logits, [0] * 6, source, torch.bfloat16)
+    found = tokenloss.token_stats(problem.lazy()).logsumexp.detach().cpu()
+    logits[:, 200] = -torch.inf
+    exact = logits.double().exp().sum(1).log1p()
+    torch.testing.assert_close(found.double(), exact, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("classes", [9001, 9216])
+def test_ids_all_along_a_long_row(place, classes):
+    problem = make(place, "dense", tokens=(1,), classes=classes)
+    ids = torch.arange(classes - 1, 0, -67, device=place.device)[None]
+    check(tokenloss.token_stats, reference.token_stats, problem, problem.target, ids=ids)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_logprob_and_logsumexp_that_cancel(place, schedule, dtype):
     """Their sum is the target's logit, so the softmax drops out of the gradient."""

@@ -23,8 +23,8 @@ from tokenloss.backends.triton.views import (
     write_zeros,
 )
 
-# See `launch_options`. Two heads' rows are too long for the cache, so many small programs win.
-MEASURED, UNMEASURED = (16, 128, 64), (64, 512, 64)
+# See `launch_options`. Two heads' rows are too long for the cache, so smaller programs win.
+MEASURED, UNMEASURED = (32, 256, 64), (64, 512, 64)
 NEARLY_CERTAIN = tl.constexpr(-(2.0**-10))
 
 
@@ -85,50 +85,101 @@ def _compare(
                 teacher, rows, teacher_stats, row, coldness, NEW_TEACHER, LINES, LANES
             )
         known = ours, theirs, coldness, beta
-
-        # The forward KL's pulls are `p - q`, which sums to 0, so its gradient need not wait.
-        AT_ONCE: tl.constexpr = MEASURE and GRADIENT and KIND == "forward"
-        steps = tl.cdiv(view.classes, LINES * TILE)
-        if MEASURE:
-            shares, pulls = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
-            for step in range(steps):
-                columns, logits, _, share, pull = _tile(
-                    view, teacher, row, step, known, KIND, LINES, ""
-                )
-                shares += lane_sum(
-                    by_lane(view, tl.where(columns < view.classes, share, 0.0), LANES)
-                )
-                if KIND != "forward":
-                    pulls += lane_sum(
-                        by_lane(view, tl.where(columns < view.classes, pull, 0.0), LANES)
-                    )
-                if AT_ONCE:
-                    gradient = tl.load(slopes.divergence + row) * pull
-                    write(out, row, columns, chain(view, gradient, logits, coldness))
-            total_pull = tl.sum(pulls)
-            tl.store(stats.divergence + row, tl.sum(shares))
-            tl.store(stats.total_pull + row, total_pull)
+        # The likeliest class's logprob is -log_total. Other rows skip a fifth of the work.
+        if -ours[1] > NEARLY_CERTAIN:
+            _walk(
+                view,
+                teacher,
+                out,
+                stats,
+                slopes,
+                row,
+                known,
+                KIND,
+                True,
+                MEASURE,
+                GRADIENT,
+                LINES,
+                LANES,
+            )
         else:
-            total_pull = tl.load(stats.total_pull + row)
-
-        if GRADIENT and not AT_ONCE:
-            slope = tl.load(slopes.divergence + row)
-            for step in range(steps):  # backwards, to meet what is still in the cache
-                columns, logits, log_p, _, pull = _tile(
-                    view, teacher, row, steps - 1 - step, known, KIND, LINES, "evict_first"
-                )
-                near = log_p > NEARLY_CERTAIN  # see `divergences.through_softmax`
-                mass = tl.where(near, _less_one(log_p), exp(log_p))
-                gradient = tl.fma(mass, -total_pull, tl.where(near, pull - total_pull, pull))
-                write(out, row, columns, chain(view, slope * gradient, logits, coldness))
-        if GRADIENT:
-            write_zeros(out, row, steps, LINES)
+            _walk(
+                view,
+                teacher,
+                out,
+                stats,
+                slopes,
+                row,
+                known,
+                KIND,
+                False,
+                MEASURE,
+                GRADIENT,
+                LINES,
+                LANES,
+            )
     else:
         if MEASURE:
             blank(stats, row)
             blank(teacher_stats, row)
         if GRADIENT:
             write_zeros(out, row, 0, LINES)
+
+
+@triton.jit
+def _walk(
+    view,
+    teacher,
+    out,
+    stats,
+    slopes,
+    row,
+    known,
+    KIND: tl.constexpr,
+    CONFIDENT: tl.constexpr,
+    MEASURE: tl.constexpr,
+    GRADIENT: tl.constexpr,
+    LINES: tl.constexpr,
+    LANES: tl.constexpr,
+):
+    """A live row's divergence and gradient. Only if `CONFIDENT` may a class be nearly certain."""
+    coldness = known[2]
+    # The forward KL's pulls are `p - q`, which sums to 0, so its gradient need not wait.
+    AT_ONCE: tl.constexpr = MEASURE and GRADIENT and KIND == "forward"
+    steps = tl.cdiv(view.classes, LINES * TILE)
+    if MEASURE:
+        shares, pulls = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
+        for step in range(steps):
+            columns, logits, _, share, pull = _tile(
+                view, teacher, row, step, known, KIND, CONFIDENT, LINES, ""
+            )
+            shares += lane_sum(by_lane(view, tl.where(columns < view.classes, share, 0.0), LANES))
+            if KIND != "forward":
+                pulls += lane_sum(by_lane(view, tl.where(columns < view.classes, pull, 0.0), LANES))
+            if AT_ONCE:
+                gradient = tl.load(slopes.divergence + row) * pull
+                write(out, row, columns, chain(view, gradient, logits, coldness))
+        total_pull = tl.sum(pulls)
+        tl.store(stats.divergence + row, tl.sum(shares))
+        tl.store(stats.total_pull + row, total_pull)
+    else:
+        total_pull = tl.load(stats.total_pull + row)
+
+    if GRADIENT and not AT_ONCE:
+        slope = tl.load(slopes.divergence + row)
+        for step in range(steps):  # backwards, to meet what is still in the cache
+            columns, logits, log_p, _, pull = _tile(
+                view, teacher, row, steps - 1 - step, known, KIND, CONFIDENT, LINES, "evict_first"
+            )
+            mass = exp(log_p)
+            if CONFIDENT:  # see `divergences.through_softmax`
+                near = log_p > NEARLY_CERTAIN
+                mass = tl.where(near, _less_one(log_p), mass)
+                pull = tl.where(near, pull - total_pull, pull)
+            gradient = tl.fma(mass, -total_pull, pull)
+            write(out, row, columns, chain(view, slope * gradient, logits, coldness))
+    if GRADIENT:
+        write_zeros(out, row, steps, LINES)
 
 
 @triton.jit
@@ -145,7 +196,15 @@ def _normalizer(
 
 @triton.jit
 def _tile(
-    view, teacher, row, step, known, KIND: tl.constexpr, LINES: tl.constexpr, EVICT: tl.constexpr
+    view,
+    teacher,
+    row,
+    step,
+    known,
+    KIND: tl.constexpr,
+    CONFIDENT: tl.constexpr,
+    LINES: tl.constexpr,
+    EVICT: tl.constexpr,
 ):
     """A tile's columns, the student's logits and logprobs, and `divergences.terms`."""
     ours, theirs, coldness, beta = known
@@ -159,8 +218,10 @@ def _tile(
     else:
         log_q = (read_logits(teacher, row, columns, lines, coldness, EVICT) - theirs[0]) - theirs[1]
         q = exp(log_q)
-        near = tl.minimum(log_p, log_q) > NEARLY_CERTAIN
-        gap = tl.where(near, _less_one(log_p) - _less_one(log_q), p - q)
+        gap = p - q
+        if CONFIDENT:
+            near = tl.minimum(log_p, log_q) > NEARLY_CERTAIN
+            gap = tl.where(near, _less_one(log_p) - _less_one(log_q), gap)
         if KIND == "forward":
             pull = gap
             share = _times(q, log_q - log_p) + pull
@@ -173,8 +234,9 @@ def _tile(
         else:
             mixture = tl.fma(beta, q, (1 - beta) * p)
             log_mixture = tl.log(tl.maximum(mixture, 1.2e-38, tl.PropagateNan.ALL))
-            deficit = tl.fma(beta, _less_one(log_q), (1 - beta) * _less_one(log_p))
-            log_mixture = tl.where(near, tl.fma(-0.5 * deficit, deficit, deficit), log_mixture)
+            if CONFIDENT:
+                deficit = tl.fma(beta, _less_one(log_q), (1 - beta) * _less_one(log_p))
+                log_mixture = tl.where(near, tl.fma(-0.5 * deficit, deficit, deficit), log_mixture)
             pull = _times((1 - beta) * p, log_p - log_mixture)
             share = _times(beta * q, log_q - log_mixture) + pull
     return columns, logits, log_p, share, pull

@@ -254,11 +254,10 @@ def _epilogue(logits, left, out, shifts, shared, FORM: tl.constexpr, RAGGED: tl.
         else:
             out.store([top_row, left], narrow(masses, tl.bfloat16))
     if partials.sums is not None:
-        if rows.target is None:
-            lesser = tl.sum(tl.where(logits == top[:, None], 0.0, masses), 1)
-            others = lesser + tl.floor(tl.sum(masses, 1) - lesser - 0.5)  # and all tops but one
-            tl.store(partials.sums + at, others, stored)
-        else:
-            tl.store(partials.sums + at, tl.sum(masses, 1), stored)
+        total = tl.sum(masses, 1)
+        if rows.target is None:  # less the top's mass of 1, which would swamp a small rest
+            lesser = tl.sum(tl.where(masses > 0.5, 0.0, masses), 1)
+            total = tl.where((total > 0.5) & (total < 1.5), lesser, total - 1)
+        tl.store(partials.sums + at, total, stored)
     if partials.moments is not None:
         tl.store(partials.moments + at, LN2 * tl.sum(masses * finite_gap(exponents), 1), stored)
