@@ -14,7 +14,7 @@ from tokenloss._measure import GIB, ROUND_MS, device_name, errors, median_ms, pe
 
 FLOOR, GRAPHED = "floor", "ours-graphed"
 METHOD = (
-    f"After warm-up, contenders take turns in a rotating order; a turn is about {ROUND_MS} ms of "
+    f"After warm-up, contenders take turns in a shuffled order; a turn is about {ROUND_MS} ms of "
     "back-to-back calls; on a GPU it follows one untimed call, and lies between CUDA events. "
     "ms is the median over the rounds, and ratio "
     "divides it by the floor's in the same run. gib is the allocator's peak above the inputs, "

@@ -1,6 +1,7 @@
 """Realistic inputs, time, peak memory and error, for `python -m tokenloss` and the benchmarks."""
 
 import os
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -124,15 +125,15 @@ def elapsed_ms(call: Call, device: torch.device, repeats: int = 1) -> float:
 def median_ms(calls: Mapping[str, Call], device: torch.device, rounds: int) -> dict[str, float]:
     """Time calls that are already warm.
 
-    They take turns, in an order that rotates, so that a drifting clock speed favours none.
+    They take turns in a shuffled order, since each leaves its mark on the card's clock speed.
     """
-    names = list(calls)
+    names, order = list(calls), random.Random()
     repeats = {name: max(1, round(ROUND_MS / elapsed_ms(calls[name], device))) for name in names}
     times: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
+        order.shuffle(names)
         for name in names:
             times[name].append(elapsed_ms(calls[name], device, repeats[name]))
-        names = names[1:] + names[:1]
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
