@@ -97,7 +97,7 @@ def prepare(
             ROWS=tiling.rows,
             TILES=tiling.tiles,
             DEPTH=tiling.depth,
-            GROUP=tiling.group,
+            GROUP=tiling.group * (2 if width <= 1024 else 1),  # narrow rows leave room in L2
             num_warps=tiling.warps,
             num_stages=tiling.stages if head.u is None else _stages_beside_low_rank(width, tiling),
             enable_fp_fusion=False,  # so that every variant rounds alike
