@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -164,6 +165,15 @@ def test_trainers_make_the_same_updates(make, tmp_path, monkeypatch):
     assert calls
     assert movement_error(ours, stock) < 1e-4
     assert log == pytest.approx(stock_log, rel=1e-3, abs=1e-5)
+
+
+def test_a_missing_dependency_is_not_blamed_on_the_version():
+    missing = ModuleNotFoundError("No module named 'datasets'", name="datasets")
+    with (
+        mock.patch("importlib.import_module", side_effect=missing),
+        pytest.raises(ModuleNotFoundError, match="datasets"),
+    ):
+        hf.enable_trl()
 
 
 @pytest.mark.parametrize("change", ["arguments", "missing"])

@@ -40,7 +40,11 @@ def _fits(path: str, name: str, ours: Any) -> bool:
         if theirs is ours:
             return True
         _context, *parameters = _parameters(theirs.forward)
-    except (AttributeError, ModuleNotFoundError):
+    except AttributeError:
+        return False
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "trl":  # one of its dependencies
+            raise
         return False
     return parameters == _parameters(ours.apply)
 
