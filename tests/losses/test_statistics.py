@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -107,6 +109,25 @@ def test_without_a_target_a_small_rest_keeps_its_digits_and_ties_count(place, so
     logits[:, 200] = -torch.inf
     exact = logits.double().exp().sum(1).log1p()
     torch.testing.assert_close(found.double(), exact, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("top", [24.0, 50.0, 1024.0])
+def test_a_confident_heads_entropy_keeps_its_digits(place, top):
+    logits = torch.full((1, 130), top - 24)
+    logits[0, 0] = top
+    problem = given(place, logits, [0], "linear", torch.bfloat16)
+    found = tokenloss.token_stats(problem.lazy(), stats=("entropy",)).entropy
+    assert found.item() == pytest.approx(129 * math.exp(-24) * (1 + 24), rel=1e-4, abs=0)
+
+
+@pytest.mark.parametrize("ban", [-1e12, torch.finfo(torch.bfloat16).min])
+@pytest.mark.parametrize("with_target", [False, True])
+def test_whole_tiles_banned_by_a_finite_bias(place, ban, with_target):
+    problem = make(place, dtype=torch.bfloat16, tokens=(2,), bias=True)
+    with torch.no_grad():
+        problem.tensors["bias"][100:] = ban
+    target = problem.target % 100 if with_target else None
+    check(tokenloss.token_stats, reference.token_stats, problem, target, stats=("entropy",))
 
 
 @pytest.mark.parametrize("classes", [9001, 9216])

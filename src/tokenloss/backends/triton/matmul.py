@@ -244,7 +244,7 @@ def _epilogue(logits, left, out, shifts, shared, FORM: tl.constexpr, RAGGED: tl.
         out.store([top_row, left], (logits - offset_base(finite_top)[:, None]).to(tl.float16))
     if shifts is None:
         shift = finite_top
-    exponents = tl.fma(logits, LOG2E, (shift * -LOG2E)[:, None])
+    exponents = (logits - shift[:, None]) * LOG2E  # one fma would leave a large shift's rounding
     masses = tl.exp2(exponents)
     if FORM == "exponentials":
         if view.softcap is not None:
