@@ -5,6 +5,8 @@ from unittest import mock
 
 from tokenloss.engine import plan
 
+SCHEDULES = "keep", "keep some", "stream", "recompute"
+
 # Compiled code settles what to keep from this function alone.
 TOKENS_TO_KEEP = {
     "keep some": lambda tokens, *_: (tokens + 1) // 2,

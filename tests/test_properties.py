@@ -8,18 +8,17 @@ import reference
 import tokenloss
 from properties import repeatable
 from reference import DTYPES, KINDS, check, interpreted, make
-from schedules import forcing
+from schedules import SCHEDULES, forcing
 
 FEW_TOKENS = [(5,), (1,), (1, 4), (3, 2), (2, 2, 2)]
 TOKENS = [*FEW_TOKENS, (17,), (65,), (4, 9), (2, 3, 8)]
-SCHEDULES = st.sampled_from(["keep", "keep some", "stream", "recompute"])
 STATS = st.lists(st.sampled_from(["entropy", "mean_logit", "argmax"]), unique=True).map(tuple)
 
 
 def for_many_examples(place, test):
     """On the Triton backend each example is interpreted, or compiles kernels of its own."""
     examples = 120 if place.backend == "torch" else 12 if interpreted(place) else 6
-    repeatable(examples)(given(problems(place), SCHEDULES, st.data())(test))()
+    repeatable(examples)(given(problems(place), st.sampled_from(SCHEDULES), st.data())(test))()
 
 
 def some_of(**strategies):

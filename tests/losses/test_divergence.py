@@ -14,7 +14,7 @@ import tokenloss
 from engine.test_costs import Meter, extra_bytes, least_budget, matmuls
 from properties import repeatable
 from reference import assert_identical, check, given, make, run
-from schedules import forcing
+from schedules import SCHEDULES, forcing
 from tokenloss import TopK
 from tokenloss.compat import LogSoftmaxLoss
 
@@ -246,7 +246,7 @@ def test_a_row_of_several_tiles(place, name):
     name=st.sampled_from(DIVERGENCES),
     form=st.sampled_from(["tensor", "dense", "head", "padded adapter", "cached"]),
     source=st.sampled_from(["linear", "dense"]),
-    schedule=st.sampled_from(["keep", "keep some", "stream", "recompute"]),
+    schedule=st.sampled_from(SCHEDULES),
     tokens=st.lists(st.integers(1, 6), max_size=3).map(tuple),
     classes=st.integers(20, 700),
     reduction=st.sampled_from(["mean", "sum", "none"]),

@@ -19,7 +19,7 @@ import tokenloss
 from engine.test_costs import Meter
 from properties import repeatable
 from reference import DTYPES, KINDS, assert_identical, check, make, run
-from schedules import forcing
+from schedules import SCHEDULES, forcing
 
 CPU = SimpleNamespace(device="cpu", backend="torch")
 GPU = SimpleNamespace(device="cuda", backend="triton")
@@ -269,7 +269,7 @@ def test_any_combination(data):
         "normalizer": [None, 50, torch.tensor(7)],
     }
     options |= {name: pick(*values) for name, values in choices.items()}
-    with forcing(pick("keep", "keep some", "stream", "recompute")):
+    with forcing(pick(*SCHEDULES)):
         check_loss(problem, **options)
 
 
@@ -439,9 +439,7 @@ def assert_batch_invariant(problem, temperature):
     batches = {"all": (slice(None),), "alone": (slice(1, 2), slice(2, 3))}
     batches["reordered"] = (list(range(len(tokens)))[:0:-1], slice(1, None))
     different = []
-    cases = itertools.product(
-        ["keep", "keep some", "stream", "recompute"], [False, True], batches, ways
-    )
+    cases = itertools.product(SCHEDULES, [False, True], batches, ways)
     for schedule, trainable, batch, way in cases:
         problem.tensors["weight"].requires_grad_(trainable)  # logprobs stream if it is frozen
         index = batches[batch]
