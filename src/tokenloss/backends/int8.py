@@ -23,6 +23,37 @@ from tokenloss.backends.protocol import (
 STRIP, SEARCHED = 128, 8
 """Rows that are upcast at a time, and rows that are searched for their best classes at a time."""
 
+SAMPLED_ROWS = 512
+"""Rows of each operand from which the centres and the balance are estimated."""
+
+_LEAST_VARIANCE = 1e-3  # of a column, relative to the mean of all columns
+
+
+def bases(inputs: Tensor, live: Tensor | None, weight: Tensor) -> tuple[Int8Basis, Int8Basis]:
+    """See `Backend.int8_bases`."""
+    if live is None:
+        sample = inputs[:SAMPLED_ROWS]
+    else:
+        first = live.byte().argsort(descending=True, stable=True)[:SAMPLED_ROWS]
+        sample = inputs[first].where(live[first, None], torch.nan)
+    input_centre, input_variance = _moments(sample)
+    weight_centre, weight_variance = _moments(weight[:: -(-len(weight) // SAMPLED_ROWS)])
+    balance = (input_variance / weight_variance) ** 0.25
+    columns = torch.arange(inputs.shape[1], device=inputs.device)
+    signs = 1 - (columns * columns * 0x9E3779B1 >> 15 & 2)  # a hash, so the same at every call
+    return (
+        Int8Basis(input_centre, signs / balance, weight_centre),
+        Int8Basis(weight_centre, signs * balance, input_centre),
+    )
+
+
+def _moments(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and relative variance. A NaN or an inf must spoil only its own row."""
+    rows = rows.float().nan_to_num(torch.nan, torch.nan, torch.nan)
+    centre = rows.nanmean(0).nan_to_num_(0)
+    variance = rows.sub_(centre).square_().nansum(0)
+    return centre, variance / variance.mean().clamp(min=1e-30) + _LEAST_VARIANCE
+
 
 def empty_rows(matrix: Tensor) -> Int8Rows:
     rows, width = matrix.shape

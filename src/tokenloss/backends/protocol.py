@@ -324,6 +324,11 @@ class Backend(Protocol):
     def has_int8(self, head: LogitsSource) -> bool:
         """Whether `project_int8` can serve this head."""
 
+    def int8_bases(
+        self, inputs: Tensor, live: Tensor | None, weight: Tensor
+    ) -> tuple[Int8Basis, Int8Basis]:
+        """How to transform the hidden states, and the weight. Masked rows play no part."""
+
     def quantize(self, matrix: Tensor, basis: Int8Basis) -> Int8Rows:
         """Centre, balance and rotate the rows, and round them to int8."""
 

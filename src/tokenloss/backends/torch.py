@@ -32,6 +32,7 @@ class TorchBackend:
     sparsify = staticmethod(sparse.sparsify)
     sparse_products = staticmethod(sparse.Products)
     dots = staticmethod(dots.dots)
+    int8_bases = staticmethod(int8.bases)
     quantize = staticmethod(int8.quantize)
 
     def temporaries(self, paired: bool) -> int:

@@ -1,6 +1,7 @@
 """The bytes that each part of a call takes."""
 
 from tokenloss.backends import int8
+from tokenloss.backends.int8 import SAMPLED_ROWS
 from tokenloss.backends.matmul import is_native
 from tokenloss.backends.protocol import (
     REFINED_TILES,
@@ -15,7 +16,7 @@ from tokenloss.backends.sparse import GROUP
 from tokenloss.engine.blocks import padded
 from tokenloss.engine.chunking import CPU, GPU, Candidates, Costs, DeviceDefaults
 from tokenloss.engine.formats import Format
-from tokenloss.engine.int8 import SAMPLED_ROWS, uses_int8
+from tokenloss.engine.int8 import uses_int8
 from tokenloss.engine.linear import is_usable
 from tokenloss.engine.spec import LossSpec, NeedsGrad
 

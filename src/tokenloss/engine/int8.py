@@ -14,9 +14,6 @@ Plain int8 logits would be far noisier than bf16's. Four steps make them more ex
 The two gradient matmuls use the original operands. So do logits that backward computes again.
 """
 
-import torch
-from torch import Tensor
-
 from tokenloss.backends.protocol import (
     Backend,
     Block,
@@ -29,11 +26,6 @@ from tokenloss.backends.protocol import (
 )
 from tokenloss.engine.linear import LinearLogits
 from tokenloss.engine.spec import LossSpec
-
-SAMPLED_ROWS = 512
-"""Rows of each operand from which the centres and the balance are estimated."""
-
-_LEAST_VARIANCE = 1e-3  # of a column, relative to the mean of all columns
 
 
 def uses_int8(spec: LossSpec, backend: Backend) -> bool:
@@ -60,34 +52,10 @@ class Int8Logits(LinearLogits):
             super()._multiply(operands, token_inputs, block, stats, is_forward)
             return
         if self._prepared is None:
-            basis, of_weight = _bases(operands.inputs, token_inputs.live, self.weight)
+            basis, of_weight = self.backend.int8_bases(
+                operands.inputs, token_inputs.live, self.weight
+            )
             self._prepared = basis, self.backend.quantize(self.weight, of_weight)
         basis, weight = self._prepared
         quantized = Int8Operands(self.backend.quantize(operands.inputs, basis), weight)
         self.backend.project_int8(operands, quantized, token_inputs, block, stats)
-
-
-def _bases(inputs: Tensor, live: Tensor | None, weight: Tensor) -> tuple[Int8Basis, Int8Basis]:
-    """How to transform the hidden states, and the weight. Masked rows play no part."""
-    if live is None:
-        sample = inputs[:SAMPLED_ROWS]
-    else:
-        first = live.byte().argsort(descending=True, stable=True)[:SAMPLED_ROWS]
-        sample = inputs[first].where(live[first, None], torch.nan)
-    input_centre, input_variance = _moments(sample)
-    weight_centre, weight_variance = _moments(weight[:: -(-len(weight) // SAMPLED_ROWS)])
-    balance = (input_variance / weight_variance) ** 0.25
-    columns = torch.arange(inputs.shape[1], device=inputs.device)
-    signs = 1 - (columns * columns * 0x9E3779B1 >> 15 & 2)  # a hash, so the same at every call
-    return (
-        Int8Basis(input_centre, signs / balance, weight_centre),
-        Int8Basis(weight_centre, signs * balance, input_centre),
-    )
-
-
-def _moments(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's mean and relative variance. A NaN or an inf must spoil only its own row."""
-    rows = rows.float().nan_to_num(torch.nan, torch.nan, torch.nan)
-    centre = rows.nanmean(0).nan_to_num_(0)
-    variance = rows.sub_(centre).square_().nansum(0)
-    return centre, variance / variance.mean().clamp(min=1e-30) + _LEAST_VARIANCE

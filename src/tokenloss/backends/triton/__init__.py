@@ -61,6 +61,7 @@ class TritonBackend:
     sparsify = staticmethod(sparsify.sparsify)
     sparse_products = staticmethod(gather.Products)
     dots = staticmethod(dots.dots)
+    int8_bases = staticmethod(quantize.bases)
     quantize = staticmethod(quantize.quantize)
 
     def __init__(self, device: torch.device) -> None:

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloss.backends import protocol
+from tokenloss.backends.int8 import bases as bases
 from tokenloss.backends.int8 import empty_rows
 from tokenloss.backends.protocol import Int8Basis, Int8Rows
 from tokenloss.backends.triton.launch import FUSING, remembering
