@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from tokenloss.engine import chunking
+from tokenloss.engine import chunking, plan
 from tokenloss.engine.plan import Plan
 
 SCHEDULES = "keep", "keep some", "stream", "recompute"
@@ -13,6 +13,11 @@ TOKENS_TO_KEEP = {
     "keep some": lambda tokens, *_: (tokens + 1) // 2,
     "recompute": lambda *_: 0,
 }
+
+
+def general_path():
+    """No call is a short one."""
+    return mock.patch.object(plan, "short_backend", lambda *_: None)
 
 
 @contextlib.contextmanager
@@ -39,6 +44,7 @@ def forcing(name):
 
     to_keep = TOKENS_TO_KEEP.get(name, chunking.tokens_to_keep)
     with (
+        general_path(),
         mock.patch.object(Plan, "chunking", forced),
         mock.patch.object(chunking, "tokens_to_keep", to_keep),
     ):

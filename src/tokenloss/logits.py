@@ -81,7 +81,7 @@ def linear(
     check_choice("precision", precision, ("exact", "int8"))
     if isinstance(hidden, Logits):
         hidden = hidden._call(real, hidden, "linear")
-    if is_distributed(weight) and group is not None and shard_sizes is None:
+    if group is not None and shard_sizes is None and is_distributed(weight):
         shard_sizes = shards.chunk_sizes(weight.shape[0], group)
     weight = shards.local_part("weight", weight, group, 0, accumulate)
     bias = shards.local_part("bias", bias, group, 0)
@@ -224,9 +224,9 @@ def _checked_vocab_size(vocab_size: int | None, stored: int) -> int:
 def _make(source: LogitsSource, vocab_size: int | None, options: Options) -> Logits:
     """Check the options that `linear` and `dense` share, and take off the padding."""
     check_choice("backend", options.backend, backends.NAMES)
-    source = source._replace(scale=check_number("scale", source.scale))
-    if source.softcap is not None:
-        source = source._replace(softcap=check_number("softcap", source.softcap, above=0))
+    scale = check_number("scale", source.scale)
+    softcap = None if source.softcap is None else check_number("softcap", source.softcap, above=0)
+    source = LogitsSource(*source[:5], scale, softcap, *source[7:])
     if vocab_size is not None:
         vocab_size = _checked_vocab_size(vocab_size, source.vocab)
         classes = max(min(source.classes, vocab_size - source.vocab_start), 0)

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloss import engine
-from tokenloss.backends.protocol import Divisor, Stats, TokenInputs, precise
+from tokenloss.backends.protocol import Divisor, Stats, TokenInputs, filled, precise
+from tokenloss.backends.short import ClippedPolicy, Labels
 from tokenloss.checks import (
     can_read,
     check_choice,
@@ -51,13 +52,27 @@ class Tokens:
         if shift and not self.shape:
             raise ValueError("shift=True needs a token axis, but logits has only classes.")
 
-        self.live: Tensor | None = None if mask is None else self.flat("mask", mask)
-        if self.live is not None and self.live.dtype != torch.bool:
-            self.live = self.live != 0
+        self.mask: Tensor | None = None if mask is None else self.flat("mask", mask)
+        if self.mask is not None and self.mask.dtype != torch.bool:
+            self.mask = self.mask != 0
+        self._live = self.mask if target is None else None
         self.target: Tensor | None = None
+        self.ignore_index = ignore_index
         if target is not None:
-            self.target = self._target(names[1], target, ignore_index)
+            self._set_target(names[1], target)
         self.temperature = self.temperatures("temperature", temperature)
+
+    @property
+    def live(self) -> Tensor | None:
+        """Which tokens count, or None if all do. Made on demand, as a short call needs none."""
+        if self._live is None and self.target is not None:
+            kept = self.target != self.ignore_index
+            self._live = kept if self.mask is None else self.mask & kept
+        return self._live
+
+    @property
+    def may_be_masked(self) -> bool:
+        return self.target is not None or self.mask is not None
 
     @property
     def count(self) -> int:
@@ -70,7 +85,8 @@ class Tokens:
             if values.shape != (*self.shape, 1):
                 raise ValueError(self._mismatch(name, values))
             values = values[..., 0]
-        values = values.to(self.device)
+        if values.device != self.device:
+            values = values.to(self.device)
         if shifts and self.shift and self.shape[-1]:
             values = F.pad(values[..., 1:], (0, 1), value=last)
         return (values if values.dim() == 1 else values.reshape(-1)).contiguous()
@@ -146,17 +162,24 @@ class Tokens:
 
         Without `with_stats`, the statistics may be left out.
         """
-        check_choice("reduction", reduction, ("mean", "sum", "none"))
-        if normalizer is not None and reduction != "mean":
-            raise ValueError(
-                f"normalizer replaces the divisor of the mean, but reduction is {reduction!r}. "
-                "Use reduction='mean', or leave normalizer out."
-            )
+        _check_reduction(reduction, normalizer)
         if reduction == "none":
             stats = self.statistics(spec)
             return self.unflatten(self.blank(objective.losses(stats, *per_token))), stats
         divisor = self._divisor(normalizer, mass) if reduction == "mean" else 1.0
         return self.total(spec, Reduction(objective, per_token, divisor), with_stats)
+
+    def short_loss(
+        self, reduction: str, normalizer: float | Tensor | None, policy: ClippedPolicy | None = None
+    ) -> tuple[Tensor, ...] | None:
+        """The plain cross-entropy or the policy's results, if a short call can compute them."""
+        _check_reduction(reduction, normalizer)
+        if reduction == "none" or torch.compiler.is_compiling():
+            return None
+        divisor = self._divisor(normalizer, None) if reduction == "mean" else 1.0
+        target = filled(self.target)
+        labels = Labels(target, self.ignore_index, self.mask, self.temperature, divisor)
+        return engine.short_loss(self.source, self.options, labels, policy)
 
     def divisor(
         self, normalizer: float | Tensor | None, mass: Tensor | None = None
@@ -168,7 +191,7 @@ class Tokens:
         """The divisor as a `Reduction` takes it, which leaves any counting to the engine."""
         if normalizer is None:
             if mass is None:
-                return max(self.count, 1) if self.live is None else None
+                return None if self.may_be_masked else max(self.count, 1)
             divisor = mass.sum()
         elif isinstance(normalizer, Tensor):
             if normalizer.numel() != 1:
@@ -178,7 +201,7 @@ class Tokens:
             return self.number(normalizer)
         else:
             divisor = torch.zeros((), dtype=self.dtype, device=self.device)
-        return divisor if self.live is not None or self.count else 1.0
+        return divisor if self.may_be_masked or self.count else 1.0
 
     def check_classes(self, name: str, classes: Tensor, allowed: Tensor, fix: str) -> None:
         """Refuse ids outside the vocabulary, except where `allowed`."""
@@ -191,18 +214,15 @@ class Tokens:
                 f"{self.source.vocab - 1}. {fix}"
             )
 
-    def _target(self, name: str, target: Tensor, ignore_index: int) -> Tensor:
+    def _set_target(self, name: str, target: Tensor) -> None:
         check_integer(name, target, " For probabilities, use soft_cross_entropy.")
         if target.shape != self.shape:
             raise ValueError(self._mismatch(name, target))
-        ignore_index = check_int("ignore_index", ignore_index)
-        target = self.flat(name, target.long(), last=ignore_index)
-        kept = target != ignore_index
-        self.live = kept if self.live is None else self.live & kept
+        self.ignore_index = ignore_index = check_int("ignore_index", self.ignore_index)
+        self.target = target = self.flat(name, target.long(), last=ignore_index)
         if can_read(target):
             fix = f"Mask such tokens, or give them the ignore_index, {ignore_index}."
-            self.check_classes(name, target, ~self.live, fix)
-        return target
+            self.check_classes(name, target, ~filled(self.live), fix)
 
     def temperatures(self, name: str, temperature: float | Tensor) -> Tensor | None:
         """One for each token, or None if it is the number 1."""
@@ -226,3 +246,12 @@ class Tokens:
         if len(shape) > 2 and values.shape == (shape[0], *shape[2:]):
             message += " Classes go on the last axis; for [B, V, T], pass logits.movedim(1, -1)."
         return message
+
+
+def _check_reduction(reduction: str, normalizer: float | Tensor | None) -> None:
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    if normalizer is not None and reduction != "mean":
+        raise ValueError(
+            f"normalizer replaces the divisor of the mean, but reduction is {reduction!r}. "
+            "Use reduction='mean', or leave normalizer out."
+        )

@@ -94,6 +94,10 @@ def every_kernel():
     existing = tokenloss.dense(leaf(16, 16384), backend="triton")
 
     tokenloss.cross_entropy(head(), target).backward()
+    tokenloss.cross_entropy(head(), target, z_loss=0.1).backward()
+    gains = torch.zeros(16)
+    policy = {"old_logprobs": gains, "ref_logprobs": gains, "token_weight": gains}
+    tokenloss.policy_loss(head(), target, gains, temperature=0.7, **policy).loss.backward()
     tokenloss.cross_entropy(head(16383, **everything), target, **reported)[0].backward()
     tokenloss.cross_entropy(head(dtype=torch.float16), target, label_smoothing=0.1).backward()
     for width, rank in ((32, 8), (256, 128)):
@@ -103,6 +107,7 @@ def every_kernel():
     masked = target.where(torch.arange(16) % 2 == 0, -100)
     options = {"normalizer": torch.tensor(3), "temperature": 0.7}
     tokenloss.cross_entropy(head(), masked, **options).backward()
+    tokenloss.cross_entropy(head(), masked, z_loss=0.1, **options).backward()
     tokenloss.cross_entropy(tokenloss.dense(leaf(16, 131071), backend="triton"), target).backward()
     stats = tokenloss.token_stats(existing, target, stats=["entropy"], ids=target[:, None] + 1)
     (stats.entropy + stats.id_logprobs[:, 0]).sum().backward()

@@ -18,7 +18,16 @@ ROW_KERNELS = {
     "_split",
     "_gather",
 }
-FUSED_KERNELS = {"_matmul", "_pick", "_guard", "_combine", "_fix_target_grad", "_quantize"}
+FUSED_KERNELS = {"_matmul", "pick", "_guard", "_combine", "_fix_target_grad", "_quantize"}
+SHORT_KERNELS = {
+    "_stage",
+    "_stretch",
+    "_finish",
+    "_cross_entropy",
+    "_policy_loss",
+    "_weigh",
+    "_weighted_sum",
+}
 
 
 def build(card, *names):
@@ -34,7 +43,7 @@ def build(card, *names):
 @pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_every_kernel_builds_and_fits(card):
     kernels = build(card)
-    fused = set() if card == "gfx942" else FUSED_KERNELS
+    fused = set() if card == "gfx942" else FUSED_KERNELS | SHORT_KERNELS
     assert {kernel["name"] for kernel in kernels} == ROW_KERNELS | fused | {"_dots"}
     # A sum for each lane. With more, each tile goes through shared memory, at twice the work.
     assert max(kernel["shared"] for kernel in kernels if kernel["name"] == "_softmax") <= 512 * 8

@@ -16,6 +16,7 @@ DATA = torch.zeros(64)
 @pytest.fixture
 def kernel(monkeypatch):
     driver = SimpleNamespace(active=SimpleNamespace(get_current_device=lambda: 0))
+    driver.active.get_current_stream = lambda device: "stream"
     monkeypatch.setattr(launch.triton.runtime, "driver", driver)
     kernel = mock.MagicMock(arg_names=["data", "tokens", "FIRST", "SECOND"])
     kernel.params = [SimpleNamespace(num=1, do_not_specialize=True)]
@@ -29,8 +30,19 @@ def test_a_like_call_goes_straight_to_the_variant(kernel):
     launcher[(7,)](other, 16, SECOND=2, FIRST=1, num_warps=4)
     assert search.call_count == 1
     variant = search.return_value
-    variant.__getitem__.assert_called_once_with((7, 1, 1))
-    variant[...].assert_called_once_with(other, 16, 1, 2)
+    head = 7, 1, 1, "stream", variant.function, variant.packed_metadata, None, None, None
+    variant.run.assert_called_once_with(*head, other, 16, 1, 2)
+
+
+def test_known_launches_take_addresses(kernel):
+    launcher, launches, search = launch._Launcher(kernel), launch.Launches(0), kernel[...]
+    launches.run(launcher, 3, DATA, 5, SECOND=2, FIRST=1)
+    assert not launches.is_known
+    launches.finish()
+    assert launches.is_known
+    launches.run(launcher, 7, 4096, 16, SECOND=2, FIRST=1)
+    assert search.call_count == 1
+    assert search.return_value.run.call_args.args[-4:] == (4096, 16, 1, 2)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import reference
 import tokenloss as tl
 from reference import HERE, assert_identical, check, make, run
-from schedules import forcing
+from schedules import forcing, general_path
 from tokenloss import engine
+from tokenloss.backends import choose_backend
 from tokenloss.engine import chunking, head_grad, live, plan
 from tokenloss.tokens import Tokens
 
@@ -70,11 +71,14 @@ def events(monkeypatch):
         "target_grad": ["_fix_target_grad"],
         "scale": ["_scale"],
         "softmax": ["_softmax"],
+        "short": ["_stage", "_stretch", "_finish"],
+        "objectives": ["_cross_entropy", "_policy_loss", "_weigh", "_weighted_sum"],
     }
     for module, names in ((getattr(backend, x), y) for x, y in kernels.items()):
         for name in names:
             monkeypatch.setattr(module, name, Kernel(name, getattr(module, name), recorder))
     monkeypatch.setattr(head_grad, "multiply", recorder.as_one("mm", head_grad.multiply))
+    monkeypatch.setattr(backend.short, "multiply", recorder.as_one("mm", backend.short.multiply))
     monkeypatch.setattr("tokenloss.tokens.can_read", lambda tensor: False)
 
     def record(loss, problem, *arguments, **options):
@@ -91,6 +95,43 @@ def events(monkeypatch):
     return record
 
 
+FORWARD = "_stage", "_matmul", "_guard", "_matmul", "_combine"
+BACKWARD = "_stretch", "mm", "mm", "_finish"
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_the_launches_of_a_short_call(events, accumulate):
+    problem = make(TRITON, dtype=BF16, tokens=(4,), accumulate=accumulate)
+    problem.tensors["weight"].grad = torch.zeros_like(problem.tensors["weight"])
+    found = events(tl.cross_entropy, problem, problem.ignoring())
+    assert found == [*FORWARD, "_cross_entropy", *BACKWARD]
+
+
+def test_the_launches_of_a_short_policy_loss(events):
+    problem = make(TRITON, dtype=BF16, tokens=(4,))
+    advantages, old = problem.uniform(), problem.uniform(-3, -1)
+
+    def loss(logits):
+        return tl.policy_loss(logits, problem.target, advantages, old_logprobs=old).loss
+
+    assert events(loss, problem) == [*FORWARD, "_policy_loss", *BACKWARD]
+
+
+def test_a_short_call_that_skips_masked_tokens_reads_their_count_in_backward(events, monkeypatch):
+    problem = make(TRITON, dtype=BF16, tokens=(4,))
+    backend = choose_backend("triton", problem.target.device, (BF16,))
+    monkeypatch.setattr(backend.short, "work_worth_skipping", 0)
+    found = events(tl.cross_entropy, problem, problem.ignoring())
+    assert found == ["ne", "_select", *FORWARD, "_cross_entropy", READ, *BACKWARD]
+
+
+def test_the_launches_of_a_short_call_on_existing_logits(events):
+    problem = make(TRITON, "dense", BF16, tokens=(4,))
+    found = events(tl.cross_entropy, problem, problem.ignoring())
+    assert found == ["_weigh", "_softmax", "_weighted_sum", "_scale"]
+
+
+@general_path()
 @pytest.mark.parametrize("masked", [False, True], ids=["all live", "masked"])
 @pytest.mark.parametrize("normalizer", [None, 5, "tensor"])
 def test_the_launches_of_cross_entropy(events, masked, normalizer):
@@ -99,7 +140,7 @@ def test_the_launches_of_cross_entropy(events, masked, normalizer):
     target = problem.ignoring() if masked else problem.target
     normalizer = torch.tensor(5.0, device=HERE.device) if normalizer == "tensor" else normalizer
     assert events(tl.cross_entropy, problem, target, normalizer=normalizer) == [
-        *("ne", "full", "_select", "index_select"),
+        *("full", "ne", "_select", "index_select"),
         *("_pick", "_matmul", "_guard", "_matmul", "_combine"),
         READ,
         *["new_zeros"] * masked,
@@ -109,12 +150,13 @@ def test_the_launches_of_cross_entropy(events, masked, normalizer):
     ]
 
 
+@general_path()
 def test_the_launches_of_a_micro_batch_that_accumulates(events):
     """The first matmul is queued before the read here too, and nothing adds to `.grad` after it."""
     problem = make(TRITON, dtype=BF16, tokens=(4,), accumulate=True)
     problem.tensors["weight"].grad = torch.zeros_like(problem.tensors["weight"])
     assert events(tl.cross_entropy, problem, problem.target) == [
-        *("ne", "full", "_select", "index_select"),
+        *("full", "ne", "_select", "index_select"),
         *("_pick", "_matmul", "_guard", "_matmul", "_combine"),
         READ,
         *("mul", "sum"),
@@ -122,10 +164,11 @@ def test_the_launches_of_a_micro_batch_that_accumulates(events):
     ]
 
 
+@general_path()
 def test_the_launches_for_existing_logits(events):
     problem = make(TRITON, "dense", BF16, tokens=(4,))
     found = events(tl.cross_entropy, problem, problem.ignoring())
-    assert found == ["ne", "full", "_select", "_softmax", "mul", "sum", "_scale"]
+    assert found == ["full", "ne", "_select", "_softmax", "mul", "sum", "_scale"]
 
 
 LOSSES = {
@@ -135,6 +178,7 @@ LOSSES = {
 }
 
 
+@general_path()
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("skip_masked", [True, False])
 def test_a_mask_costs_one_read_at_most_and_no_further_matmul(events, name, skip_masked):

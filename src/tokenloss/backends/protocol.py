@@ -289,6 +289,8 @@ class Backend(Protocol):
     name: str
     rounded_sums: int
     """How many chunks may be summed straight into a 16-bit weight gradient."""
+    has_short_calls: bool
+    """Whether it is a `ShortBackend`."""
 
     def temporaries(self, paired: bool) -> int:
         """How many float tensors of the block's size a softmax or a divergence may allocate."""

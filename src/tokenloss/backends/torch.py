@@ -28,6 +28,7 @@ from tokenloss.backends.protocol import (
 class TorchBackend:
     name = "torch"
     rounded_sums = 1
+    has_short_calls = False
 
     sparsify = staticmethod(sparse.sparsify)
     sparse_products = staticmethod(sparse.Products)

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import Stats
-from tokenloss.engine import autograd, ops, plan, sampled
+from tokenloss.backends.protocol import LogitsSource, Stats
+from tokenloss.backends.short import ClippedPolicy, Labels
+from tokenloss.engine import autograd, ops, plan, sampled, short
 from tokenloss.engine.accumulation import needs_eager_mode
-from tokenloss.engine.spec import LossSpec, NeedsGrad, Reduction, mapped
+from tokenloss.engine.spec import LossSpec, NeedsGrad, Options, Reduction, mapped
 from tokenloss.torch_compat import call_eagerly, uncompiled
 
 
@@ -38,6 +39,20 @@ def total(spec: LossSpec, reduction: Reduction, with_stats: bool = True) -> tupl
     stats = statistics(spec)
     loss = reduction.value(stats, spec.token_inputs.live)
     return loss, mapped(stats, Tensor.detach) if any(needs_grad) else stats
+
+
+def short_loss(
+    source: LogitsSource, options: Options, labels: Labels, policy: ClippedPolicy | None = None
+) -> tuple[Tensor, ...] | None:
+    """The results of `short.loss`, or None if this call must take the general path."""
+    backend = plan.short_backend(source, options, labels.target.shape[0])
+    if backend is None:
+        return None
+    if source.weight is None and (policy is not None or labels.temperature is not None):
+        return None
+    if any(isinstance(x, Tensor) and x.requires_grad for x in (labels.divisor, *(policy or ()))):
+        return None
+    return uncompiled(short.loss)(backend, source, options, labels, policy)
 
 
 def needs_input_grad(spec: LossSpec) -> NeedsGrad:

@@ -7,11 +7,13 @@ functions that end in `_rows` have one for each token that was computed, which s
 import contextlib
 import functools
 import logging
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import Stats
+from tokenloss.backends.protocol import Backend, LogitsSource, Stats
 from tokenloss.engine.chunking import MIB, Candidates, Chunking
 from tokenloss.engine.chunks import ChunkLoop
 from tokenloss.engine.live import LiveTokens, may_skip_masked, spread
@@ -73,8 +75,7 @@ def forward_rows(
     live = LiveTokens(spec)
     # Sized for all the tokens first, so that whether a budget suffices does not hang on the mask.
     chunking = plan.chunking(spec, live.tokens)
-    if logger.isEnabledFor(logging.INFO):
-        _log(spec, plan, chunking)
+    log(spec.student, plan.backend, lambda: _describe(spec, plan, chunking))
     is_micro_batch = plan.is_micro_batch(spec, chunking)
     starts_early = is_micro_batch or chunking.schedule in ("stream", "forward")
     with on_device(spec.student.inputs):
@@ -108,16 +109,23 @@ def backward_rows(
         return loop.backward(saved, mapped(stat_grads, Tensor.contiguous), into)
 
 
-def _log(spec: LossSpec, plan: Plan, chunking: Chunking) -> None:
-    student, tokens = spec.student, spec.tokens
-    width = "existing logits" if student.weight is None else f"width {student.inputs.shape[-1]}"
+def log(student: LogitsSource, backend: Backend, describe: Callable[[], str]) -> None:
+    """Says once how such a call runs."""
+    if not logger.isEnabledFor(logging.INFO):
+        return
+    *tokens, width = student.inputs.shape
+    kind = "existing logits" if student.weight is None else f"width {width}"
     dtype = str(student.dtype).removeprefix("torch.")
-    text = f"{tokens} tokens, {student.classes} classes, {width}, {dtype}: "
-    text += f"{plan.backend.name} backend"
-    if plan.has_head:
-        format = (plan.forward_formats if chunking.schedule == "forward" else plan.formats)[0]
-        kept = f" for {chunking.kept} tokens" * (0 < chunking.kept < tokens)
-        text += f", {chunking.schedule} schedule{kept}"
-        text += f", {format.name} {min(chunking.rows, tokens)} rows at a time"
-        text += f", holds up to {chunking.held / MIB:.1f} MiB if no token is masked"
-    _log_once("%s", text)
+    text = f"{math.prod(tokens)} tokens, {student.classes} classes, {kind}, {dtype}: "
+    _log_once("%s", text + ", ".join(filter(None, (f"{backend.name} backend", describe()))))
+
+
+def _describe(spec: LossSpec, plan: Plan, chunking: Chunking) -> str:
+    if not plan.has_head:
+        return ""
+    format = (plan.forward_formats if chunking.schedule == "forward" else plan.formats)[0]
+    kept = f" for {chunking.kept} tokens" * (0 < chunking.kept < spec.tokens)
+    return (
+        f"{chunking.schedule} schedule{kept}, {format.name} {min(chunking.rows, spec.tokens)} rows "
+        f"at a time, holds up to {chunking.held / MIB:.1f} MiB if no token is masked"
+    )

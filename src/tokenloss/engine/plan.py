@@ -4,20 +4,27 @@ A signature is all that the decisions depend on: widths, dtypes, layouts and opt
 the token count, which changes at almost every step of training.
 """
 
+from typing import cast
+
 import torch
 
 from tokenloss.backends import choose_backend
 from tokenloss.backends.protocol import Backend, LogitsSource
+from tokenloss.backends.short import ShortBackend
 from tokenloss.engine import chunking as chunker
 from tokenloss.engine.chunking import Candidates, Chunking, Schedule
 from tokenloss.engine.costs import count_costs, defaults_of
 from tokenloss.engine.formats import OFFSETS, RAW_LOGITS, SCALED_EXP, UNSTORED, Format
 from tokenloss.engine.int8 import uses_int8
-from tokenloss.engine.spec import LossSpec, NeedsGrad, Reduction
+from tokenloss.engine.spec import LossSpec, NeedsGrad, Options, Reduction
+from tokenloss.torch_compat import is_in_forward_mode
 
 _ALL = 2**62  # as a size: no limit
 _MOST_PLANS = 1024
 _MICRO_BATCH = 4096  # tokens, below which one pass over the weight is a large part of a call
+# The limits of a short call. Beyond them, the GPU's work hides the general path's time on the host.
+_SHORT_TOKENS, _SHORT_LOGITS, _SHORT_WORK = 2**16, 2**29, 5e11
+_WIDE_RANGE = torch.bfloat16, torch.float32  # An fp16 gradient must wait for its loss scale.
 _plans: dict[tuple, "Plan"] = {}
 
 
@@ -133,6 +140,28 @@ def _round_up(tokens: int) -> int:
 def backend_for(spec: LossSpec) -> Backend:
     dtypes = tuple(side.dtype for side in spec.sides)
     return choose_backend(spec.options.backend, spec.student.inputs.device, dtypes)
+
+
+def short_backend(source: LogitsSource, options: Options, tokens: int) -> ShortBackend | None:
+    """The backend, if a plain loss on these logits should run as a short call."""
+    inputs, weight = source.inputs, source.weight
+    if torch.compiler.is_compiling() or is_in_forward_mode() or source.shard is not None:
+        return None
+    backend = cast(ShortBackend, choose_backend(options.backend, inputs.device, (source.dtype,)))
+    if not backend.has_short_calls or not 0 < tokens <= _SHORT_TOKENS:
+        return None
+    if weight is None:
+        fits = source.dtype in _WIDE_RANGE and inputs.is_contiguous() and not options.overwrite
+        fits = fits and inputs.requires_grad and torch.is_grad_enabled()
+        return backend if fits and not inputs.is_inference() else None
+    is_short = (
+        tokens * source.classes <= _SHORT_LOGITS and inputs.numel() * source.classes <= _SHORT_WORK
+    )
+    is_plain = source.bias is None and source.u is None and weight.dtype in _WIDE_RANGE
+    is_usual = options.memory_budget is None and options.precision == "exact"
+    fits = is_short and is_plain and is_usual and options.grad_samples is None
+    fits = fits and source.dtype == torch.bfloat16 and backend.fuses(source)
+    return backend if fits and not weight.is_inference() else None
 
 
 def reduces_in_forward(spec: LossSpec, reduction: Reduction) -> bool:

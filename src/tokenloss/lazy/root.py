@@ -33,8 +33,9 @@ class Root:
     ) -> None:
         self.source, self.options, self.observer = source, options, observer
         self.temperature = temperature
+        tracks = torch.is_grad_enabled()
         self.needs_grad: NeedsGrad = tuple(
-            torch.is_grad_enabled() and x is not None and x.requires_grad for x in source.leaves
+            [tracks and x is not None and x.requires_grad for x in source.leaves]
         )
         self.tracked = any(self.needs_grad)
         self.expects_readers = self.has_loss = False

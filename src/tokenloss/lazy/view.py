@@ -33,8 +33,8 @@ class Transform(NamedTuple):
         return Transform(self.scale * factor, softcap, self.classes)
 
     def applied(self, source: LogitsSource) -> LogitsSource:
-        source = source._replace(scale=self.scale, softcap=self.softcap)
-        return source if source.shard is not None else source._replace(classes=self.classes)
+        classes = self.classes if source.shard is None else source.classes
+        return LogitsSource(*source[:5], self.scale, self.softcap, classes, *source[8:])
 
 
 @traceable

@@ -111,6 +111,10 @@ def cross_entropy(
         temperature=temperature,
         shift=shift,
     )
+    is_plain = token_weight is None and weight is None and support is None
+    is_plain = is_plain and not (smoothing or z_loss or return_stats)
+    if is_plain and (results := tokens.short_loss(reduction, normalizer)) is not None:
+        return results[0]
     scales = None if token_weight is None else tokens.per_token("token_weight", token_weight)
 
     def scaled(factor: float) -> Tensor:

@@ -137,14 +137,22 @@ def policy_loss(
         bool(unbiased_kl),
         flat.number(entropy_coef) if entropy_coef != 0 else None,
     )
-    advantage = flat.per_token("advantages", _spread(advantages, flat.shape))
-    optional = {
+    named = {
+        "advantages": _spread(advantages, flat.shape),
         "old_logprobs": old_logprobs,
         "ref_logprobs": ref_logprobs,
         "token_weight": token_weight,
     }
-    old, ref, weight = (x if x is None else flat.per_token(name, x) for name, x in optional.items())
+    given = [x if x is None else flat.flat(name, x).to(flat.dtype) for name, x in named.items()]
+    if aggregate == "token" and support is None and policy.has_kernel:
+        results = flat.short_loss("mean", normalizer, policy.for_kernel(*given))
+        if results is not None:
+            loss, logprobs, entropy, kl, clip_fraction = results
+            shaped = logprobs.view(flat.shape), entropy.view(flat.shape)
+            return PolicyOutput(loss, *shaped, kl, clip_fraction)
 
+    advantage = flat.blank(filled(given[0]))
+    old, ref, weight = (x if x is None else flat.blank(x) for x in given[1:])
     live = filled(flat.live)
     share, divisor = None, flat.divisor(normalizer)
     if aggregate == "sequence":

@@ -1,11 +1,13 @@
 """Each policy-gradient method's loss for one token."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tokenloss.backends.protocol import Stats, filled
+from tokenloss.backends.short import ClippedPolicy
 
 Method = Literal["reinforce", "ppo", "cispo", "gspo", "sapo", "vespo"]
 
@@ -29,6 +31,18 @@ class Surrogate(NamedTuple):
     kl_coef: Any  # None for 0
     unbiased_kl: bool
     entropy_coef: Any  # None for 0
+
+    @property
+    def has_kernel(self) -> bool:
+        """Whether `backends/triton/objectives.py` has this formula too."""
+        is_plain = not self.unbiased_kl and self.entropy_coef is None
+        return is_plain and self.method in ("reinforce", "ppo", "cispo")
+
+    def for_kernel(self, *per_token: Any) -> ClippedPolicy:
+        """Takes the advantage, the old and the reference logprobs, and the weight."""
+        dual_clip = math.inf if self.dual_clip is None else self.dual_clip
+        kl_coef = 0.0 if self.kl_coef is None else self.kl_coef
+        return ClippedPolicy(self.method, self.low, self.high, dual_clip, kl_coef, *per_token)
 
     def losses(
         self,

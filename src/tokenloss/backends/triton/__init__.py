@@ -22,6 +22,7 @@ from tokenloss.backends.triton import (
     target_grad,
 )
 from tokenloss.backends.triton.numerics import INTERPRETED
+from tokenloss.backends.triton.short import TritonShortCalls
 from tokenloss.backends.triton.tiling import Card, tiling_for
 
 
@@ -68,6 +69,9 @@ class TritonBackend:
         card = describe_card(device)
         self.tiling = tiling_for(card)
         self.scale_rows = partial(scale.scale_rows, cores=card.cores)
+        if self.tiling is not None:
+            self.short = TritonShortCalls(device, card, self.tiling)
+        self.has_short_calls = self.tiling is not None
 
     def project(
         self,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 from torch import Tensor
@@ -22,29 +22,79 @@ def remembering(kernel: Any) -> Any:
     return _Launcher(kernel) if ON_NVIDIA else kernel
 
 
+def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
+    """The ordinary launch, in the form of `Launches.run`."""
+    kernel[(programs,)](*arguments, **constants)
+
+
+class Launches:
+    """The launches of one function, for calls whose arguments need the same variants.
+
+    Nothing is checked after the first call, so the caller must tell such calls apart by itself.
+    Once `is_known`, an address may take the place of a tensor.
+    """
+
+    def __init__(self, device: int) -> None:
+        self.is_known = False
+        self._device = device
+        self._variants: dict[Any, _Variant] = {}
+
+    def run(self, kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
+        if (variant := self._variants.get(kernel)) is not None:
+            variant.run(self._device, (programs, 1, 1), arguments)
+        elif isinstance(variant := kernel[(programs,)](*arguments, **constants), _Variant):
+            self._variants[kernel] = variant
+
+    def finish(self) -> None:
+        """The function has launched all its kernels."""
+        self.is_known = bool(self._variants)
+
+
+class _Variant(NamedTuple):
+    """A compiled kernel. As in Inductor, its own launcher is called, without Triton's hooks."""
+
+    launcher: Callable[..., None]
+    stream_of: Callable[[int], int]
+    kernel: tuple
+    constants: list
+
+    @classmethod
+    def of(cls, compiled: Any, constants: list) -> "_Variant":
+        kernel = compiled.function, compiled.packed_metadata, None, None, None
+        return cls(compiled.run, _driver().get_current_stream, kernel, constants)
+
+    def run(self, device: int, grid: tuple[int, ...], arguments: tuple) -> None:
+        launcher, stream_of, kernel, constants = self
+        launcher(*grid, stream_of(device), *kernel, *arguments, *constants)
+
+
 class _Launcher:
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
         self._unspecialized = [x.num for x in kernel.params if x.do_not_specialize]
-        self._variants: dict[tuple, tuple[Any, list]] = {}
+        self._variants: dict[tuple, _Variant] = {}
 
-    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., _Variant | None]:
         return partial(self._launch, grid)
 
-    def _launch(self, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        device = triton.runtime.driver.active.get_current_device()
-        described = _describe(arguments)
-        for place in self._unspecialized:  # token counts, of which only the width matters
-            described[place] = arguments[place] < 2**31
+    def _launch(self, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> _Variant | None:
+        device, described = _driver().get_current_device(), _describe(arguments)
+        for place in self._unspecialized:
+            if isinstance(arguments[place], (int, float)):  # Only a number's width matters.
+                described[place] = type(arguments[place]), arguments[place] < 2**31
         key = device, *described, *constants.items()
-        if known := self._variants.get(key):
-            variant, rest = known
-            variant[(*grid, 1, 1)](*arguments, *rest)
-        elif (variant := self._kernel[grid](*arguments, **constants)) is not None:
+        if variant := self._variants.get(key):
+            variant.run(device, (*grid, 1, 1)[:3], arguments)
+        elif (compiled := self._kernel[grid](*arguments, **constants)) is not None:
             if len(self._variants) >= _MOST_REMEMBERED:
                 self._variants.clear()
             names = self._kernel.arg_names[len(arguments) :]
-            self._variants[key] = variant, [constants[name] for name in names]
+            variant = self._variants[key] = _Variant.of(compiled, [constants[x] for x in names])
+        return variant
+
+
+def _driver() -> Any:
+    return triton.runtime.driver.active
 
 
 def _describe(arguments: tuple) -> list:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tokenloss.backends import protocol
 from tokenloss.backends.protocol import Block, Int8Operands, LogitsSource, TokenInputs, filled
-from tokenloss.backends.triton.launch import remembering
+from tokenloss.backends.triton.launch import launch, remembering
 from tokenloss.backends.triton.numerics import (
     INF,
     LN2,
@@ -88,8 +88,10 @@ def prepare(
         partials,
     )
 
-    def run(redo: bool = False) -> None:
-        _matmul[(min(jobs, tiling.programs),)](
+    def run(redo: bool = False, launch: Callable[..., None] = launch) -> None:
+        launch(
+            _matmul,
+            min(jobs, tiling.programs),
             *operands,
             span,
             block.row_limit,

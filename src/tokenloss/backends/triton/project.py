@@ -1,12 +1,15 @@
 """Statistics straight from a head: the small kernels around the fused matmul.
 
-With a target, they run in this order: `_pick`, the matmul, `_guard`, the matmul again for the rows
+With a target, they run in this order: `pick`, the matmul, `_guard`, the matmul again for the rows
 that `_guard` found (usually none), and `_combine`. `engine.formats.ScaledExp` has the algebra.
 """
+
+from collections.abc import Callable
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from tokenloss.backends import protocol
 from tokenloss.backends.protocol import (
@@ -17,19 +20,20 @@ from tokenloss.backends.protocol import (
     TokenInputs,
     filled,
 )
-from tokenloss.backends.triton.launch import FUSING, remembering
+from tokenloss.backends.triton.launch import FUSING, launch, remembering
 from tokenloss.backends.triton.matmul import Partials, prepare, rank_of
 from tokenloss.backends.triton.numerics import INF, LOWEST, exp, finite_gap
 from tokenloss.backends.triton.refine import refine
 from tokenloss.backends.triton.statistics import blank, finish, is_live, put
 from tokenloss.backends.triton.tiling import Tiling
-from tokenloss.backends.triton.views import TILE, inv_temperature_of, squash, view_of
+from tokenloss.backends.triton.views import TILE, BlockView, inv_temperature_of, squash, view_of
 
 SAFE_RANGE = tl.constexpr(40.0)
 """Nats above its row's offset that a logit may reach. bf16 would hold 88. But the row's factor is
 as small as the exponentials are large, and must survive being multiplied into the hidden state."""
 
 _STEP = tl.constexpr(1024)
+_PER_ROW = {"num_warps": 2, **FUSING}
 
 
 def project(
@@ -72,14 +76,38 @@ def project(
         matmul = prepare(
             head, token_inputs, block, view, row_offsets, partials, tiling, quantized, span
         )
-        matmul()
-        _guard[(tokens,)](
-            view, token_inputs, partials.tops, row_offsets, span, num_warps=2, **FUSING
-        )
-        matmul(redo=True)
+        multiply_in_range(matmul, tokens, view, token_inputs, partials, row_offsets, span)
     if quantized is not None:
         refine(head, token_inputs, block, partials, None if picked is None else row_offsets)
-    _combine[(tokens,)](view, token_inputs, stats, partials, picked, num_warps=2, **FUSING)
+    combine(tokens, view, token_inputs, stats, partials, picked)
+
+
+def multiply_in_range(
+    matmul: Callable[..., None],
+    tokens: int,
+    view: BlockView,
+    token_inputs: TokenInputs,
+    partials: Partials,
+    row_offsets: Tensor,
+    span: Tensor,
+    launch: Callable[..., None] = launch,
+) -> None:
+    """Run the matmul, and run it again for any rows whose logits left the safe range."""
+    matmul(launch=launch)
+    launch(_guard, tokens, view, token_inputs, partials.tops, row_offsets, span, **_PER_ROW)
+    matmul(redo=True, launch=launch)
+
+
+def combine(
+    tokens: int,
+    view: BlockView,
+    token_inputs: TokenInputs,
+    stats: Stats,
+    partials: Partials,
+    picked: Tensor | None,
+    launch: Callable[..., None] = launch,
+) -> None:
+    launch(_combine, tokens, view, token_inputs, stats, partials, picked, **_PER_ROW)
 
 
 @triton.jit
@@ -92,9 +120,8 @@ def _dot(left, right, size):
     return tl.sum(total)
 
 
-@remembering
 @triton.jit
-def _pick(
+def pick(
     inputs,
     input_stride,
     weight,
@@ -130,6 +157,9 @@ def _pick(
     tl.store(row_offsets + row, tl.where(here, logit, logit + 0.75 * SAFE_RANGE))
     if row == 0:
         tl.store(span + tl.arange(0, 2), 0)
+
+
+_pick = remembering(pick)  # The short calls run `pick` inside a kernel of their own.
 
 
 @triton.jit

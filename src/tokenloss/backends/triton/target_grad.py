@@ -59,10 +59,21 @@ def _fix_target_grad(
     scaled,
 ):
     row = tl.program_id(0).to(tl.int64)
+    dlogprob, dlse = get(stat_grads.logprob, row), get(stat_grads.logsumexp, row)
+    factor, stretched, remainder = fix_row(view, token_inputs, stats, row, dlogprob, dlse)
+    tl.store(by_class + row, stretched)
+    tl.store(by_token + row, factor)
+    tl.store(remainders + row, remainder)
+    if inputs is not None:
+        copy_row(inputs + row * stride, scaled + row * width, width, stretched, True)
+
+
+@triton.jit
+def fix_row(view, token_inputs, stats, row, dlogprob, dlse):
+    """Stores the target's entry. Returns the row's `by_token`, `by_class` and remainder."""
     factor, stretched, remainder = 0.0, 0.0, 0.0
     if is_live(token_inputs, row):
         logprob, log_total = tl.load(stats.logprob + row), tl.load(stats.log_total + row)
-        dlogprob, dlse = get(stat_grads.logprob, row), get(stat_grads.logsumexp, row)
         inv_temperature = inv_temperature_of(token_inputs, row)
         # The exponentials already carry the softcap's derivative, which is 1 at a logit of 0.
         common = chain(view, dlse - dlogprob, 0.0, inv_temperature)
@@ -81,11 +92,13 @@ def _fix_target_grad(
         remainder = entry - rounded * factor
         column = column_of(view, tl.load(token_inputs.target + row))
         tl.store(address(view, row, column), stored, column < view.classes)
-    tl.store(by_class + row, stretched)
-    tl.store(by_token + row, factor)
-    tl.store(remainders + row, remainder)
-    if inputs is not None:
-        for start in range(0, width, _STEP):
-            at = start + tl.arange(0, _STEP)
-            values = tl.load(inputs + row * stride + at, at < width, 0.0).to(tl.float32)
-            tl.store(scaled + row * width + at, narrow(values * stretched, tl.bfloat16), at < width)
+    return factor, stretched, remainder
+
+
+@triton.jit
+def copy_row(source, out, width, factor, is_read):
+    """`factor * source` in bf16, or zeros if it is not to be read."""
+    for start in range(0, width, _STEP):
+        at = start + tl.arange(0, _STEP)
+        values = tl.load(source + at, (at < width) & is_read, 0.0).to(tl.float32)
+        tl.store(out + at, narrow(values * factor, tl.bfloat16), at < width)

@@ -49,12 +49,17 @@ class Strided(NamedTuple):
     vectors: int  # the stride in units of 16 bytes, which lets Triton prove the alignment
 
 
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Leaves out Triton's checks, which are slow. The engine has aligned every operand."""
+
+
 def matrix_for(
     tiling: Tiling, matrix: Tensor, columns: int, tile: list[int]
 ) -> TensorDescriptor | Strided:
     """The first `columns` of `matrix`, for `load_tile` and `store_tile`."""
     if tiling.has_tma:
-        return TensorDescriptor(matrix, [matrix.shape[0], columns], matrix.stride(), tile)
+        return _Descriptor(matrix, [matrix.shape[0], columns], matrix.stride(), tile)
     return Strided(matrix, matrix.stride(0) * matrix.itemsize // 16)
 
 

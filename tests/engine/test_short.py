@@ -1,0 +1,162 @@
+"""Short calls give the general path's results, whatever the call before them looked like."""
+
+import math
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+import reference
+import tokenloss as tl
+from reference import HERE, assert_identical, check, make, run
+from schedules import general_path
+from tokenloss.backends import choose_backend
+from tokenloss.engine import short
+
+pytest.importorskip("triton", minversion="3.6")
+
+from tokenloss.backends.triton.short import _rounded, _starts, _Table
+
+BF16 = torch.bfloat16
+TRITON = SimpleNamespace(device=HERE.device, backend="triton")
+
+
+@pytest.fixture(params=[math.inf, 0], ids=["all tokens", "live tokens"])
+def short_calls(request, monkeypatch):
+    """Both ways to treat masked tokens. The test fails unless it makes a short call."""
+    device = torch.empty(0, device=HERE.device).device
+    backend = choose_backend("triton", device, (BF16,))
+    if not backend.has_short_calls:
+        pytest.skip("short calls need the fused matmul")
+    monkeypatch.setattr(backend.short, "work_worth_skipping", request.param)
+    with mock.patch.object(short, "loss", wraps=short.loss) as loss:
+        yield loss
+    assert loss.called
+
+
+@pytest.mark.parametrize(
+    ("head", "options"),
+    [
+        ({}, {}),
+        ({"frozen": ("weight",)}, {"reduction": "sum"}),
+        ({"frozen": ("hidden",), "vocab_size": 257}, {"normalizer": 7}),
+        ({"scale": 0.5, "softcap": 5.0}, {"temperature": 0.7, "shift": True}),
+        ({"kind": "negative", "classes": 256, "width": 40}, {"ignore_index": 3}),
+        ({}, {"temperature": 0.05}),  # so that some rows are computed again
+    ],
+    ids=["plain", "frozen head", "frozen body", "softcap", "negative", "cold"],
+)
+def test_cross_entropy(short_calls, head, options):
+    problem = make(TRITON, dtype=BF16, **head)
+    target = problem.ignoring(options.get("ignore_index", -100))
+    check(tl.cross_entropy, reference.cross_entropy, problem, target, **options)
+
+
+def test_autocast_a_mask_and_a_normalizer_on_the_device(short_calls):
+    problem = make(TRITON)
+    options = {"mask": problem.mask(), "normalizer": torch.tensor(5, device=HERE.device)}
+    check(
+        tl.cross_entropy, reference.cross_entropy, problem, problem.target, autocast=BF16, **options
+    )
+
+
+@pytest.mark.parametrize("live", [0, 1, 17, 33])
+def test_masked_tokens_and_padding_leave_no_trace(short_calls, live):
+    """33 tokens take 34 rows."""
+    problem = make(TRITON, dtype=BF16, tokens=(33,), classes=130, width=8)
+    mask = problem.uniform().argsort() < live
+
+    def ours(hidden, weight):
+        spoiled = hidden + torch.where(mask, 0, torch.nan)[:, None].to(hidden)
+        return tl.cross_entropy(
+            tl.linear(spoiled, weight, backend="triton"), problem.target, mask=mask
+        )
+
+    def formula(hidden, weight):
+        return reference.cross_entropy(hidden @ weight.T, problem.target, mask=mask)
+
+    check(ours, formula, *problem.tensors.values())
+
+
+@pytest.mark.parametrize("source", ["linear", "dense"])
+def test_a_second_backward_gives_the_same_and_leaves_the_first_alone(short_calls, source):
+    problem = make(TRITON, source, BF16)
+    loss, leaves = tl.cross_entropy(problem.lazy(), problem.ignoring()), [*problem.tensors.values()]
+    first = torch.autograd.grad(2 * loss, leaves, retain_graph=True)
+    copies = [x.clone() for x in first]
+    second = torch.autograd.grad(4 * loss, leaves)
+    assert_identical([*first], copies)
+    assert_identical([*second], [2 * x for x in copies])
+
+
+@pytest.mark.parametrize("source", ["linear", "dense"])
+def test_the_labels_may_change_before_backward(short_calls, source):
+    problem = make(TRITON, source, BF16)
+    target, leaves = problem.ignoring(), [*problem.tensors.values()]
+    loss = tl.cross_entropy(problem.lazy(), target)
+    before = torch.autograd.grad(loss, leaves, retain_graph=True)
+    target.zero_()
+    assert_identical(torch.autograd.grad(loss, leaves), before)
+
+
+def test_a_weight_that_changes_before_backward_is_refused(short_calls):
+    problem = make(TRITON, dtype=BF16)
+    loss = tl.cross_entropy(problem.lazy(), problem.target)
+    problem.tensors["weight"].detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def policy_inputs(problem):
+    with torch.no_grad():
+        current = reference.logprobs(problem.full(), problem.target)
+    spoiled = torch.where(problem.mask(), 0, torch.nan)
+    old, ref = (current + problem.uniform(-1.5, 1.5, seed=x) + spoiled for x in (4, 5))
+    return {"old_logprobs": old, "ref_logprobs": ref, "mask": problem.mask()}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": "reinforce", "kl_coef": 0.1},
+        {"method": "ppo", "clip": (0.2, 0.28)},
+        {"method": "ppo", "dual_clip": 1.5, "kl_coef": 0.1, "normalizer": 9, "temperature": 0.9},
+        {"method": "cispo", "clip": (math.inf, 0.1)},
+    ],
+    ids=["reinforce", "ppo", "dual clip", "cispo"],
+)
+def test_the_policy_kernel_has_the_formula_of_the_general_path(short_calls, options):
+    """`tests/losses/test_policy.py` compares each of them with float64."""
+    problem = make(TRITON, dtype=BF16, tokens=(2, 6), classes=130, width=8)
+    advantages = problem.uniform(-1.5, 1.5, seed=6).round()  # some are 0
+    options = options | policy_inputs(problem) | {"token_weight": problem.uniform(seed=7)}
+    found = run(tl.policy_loss, problem, problem.target, advantages, **options)
+    with general_path():
+        general = run(tl.policy_loss, problem, problem.target, advantages, **options)
+    torch.testing.assert_close(found, general)
+    assert_identical(found["logprobs"], general["logprobs"])
+
+
+def test_calls_that_share_launches_may_differ_in_length_and_alignment(short_calls):
+    """On a card, all but the first call skip Triton's look at their arguments."""
+    problem = make(TRITON, dtype=BF16, tokens=(17,), classes=130, width=8)
+    (hidden, weight), mask = problem.tensors.values(), problem.mask()
+    for start, stop in (0, 16), (1, 2), (3, 17):
+        shifted = torch.cat([hidden.new_zeros(start), hidden[start:stop].flatten()])[start:]
+        part = problem.replace(hidden=shifted.view(-1, 8), weight=weight)
+        labels = {"target": problem.target[start:stop], "mask": mask[start:stop]}
+        check(tl.cross_entropy, reference.cross_entropy, part, **labels)
+
+
+def test_the_addresses_are_those_of_the_tensors():
+    memory = torch.empty(_starts(301)[-1], 48)
+    tensors, addresses = (_Table.of(memory, 301, as_addresses) for as_addresses in (False, True))
+    assert [x.data_ptr() for x in tensors] == list(addresses)
+    assert all(address % 16 == 0 for address in addresses)
+    assert [len(x) for x in (tensors.target, tensors.remainder, tensors.moments)] == [48, 48, 144]
+
+
+def test_rounding_adds_few_rows_and_makes_few_sizes():
+    assert all(0 <= _rounded(x, x) - x <= x / 16 for x in range(1, 5000))
+    assert len({_rounded(x, 2048) for x in range(1, 2049)}) == 32
