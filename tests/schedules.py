@@ -16,8 +16,8 @@ TOKENS_TO_KEEP = {
 
 
 def general_path():
-    """No call is a short one."""
-    return mock.patch.object(plan, "short_backend", lambda *_: None)
+    """No call is a short one. A mock would keep each call's tensors, and cannot be compiled."""
+    return mock.patch.object(plan, "short_backend", lambda *_: None)  # noqa: PT008
 
 
 @contextlib.contextmanager

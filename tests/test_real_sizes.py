@@ -1,5 +1,6 @@
 """Real vocabularies on a GPU. Tokens are few enough for float64 logits to fit in a few GB."""
 
+import contextlib
 import math
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 import reference
 import tokenloss
 from reference import DTYPES, check, make
+from schedules import general_path
 
 pytestmark = pytest.mark.gpu
 huge = pytest.mark.xdist_group("huge")
@@ -39,6 +41,15 @@ def check_loss(problem, **options):
 @pytest.mark.parametrize("source", ["linear", "dense"])
 def test_cross_entropy(source, shape, dtype):
     check_loss(make(GPU, source, dtype, **shape), upstream=1024.0)
+
+
+@huge
+@pytest.mark.parametrize("short", [True, False], ids=["short", "general"])
+@pytest.mark.parametrize("share", [0.1, 0.6, 1.0])
+def test_a_micro_batch_that_skips_its_masked_tokens(short, share):
+    problem = make(GPU, dtype=torch.bfloat16, **GPT2 | {"tokens": (7, 401)})
+    with contextlib.nullcontext() if short else general_path():
+        check_loss(problem, mask=problem.uniform() < share)
 
 
 @pytest.mark.parametrize("kind", ["flat", "negative"])

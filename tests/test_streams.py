@@ -16,6 +16,7 @@ LOSSES = {
     "logprobs": lambda z, y, _: tl.logprobs(z, y, temperature=0.05),
     "token_loss": lambda z, y, _: tl.token_loss(z, y, lambda stats: stats.logprob.exp())[0],
     "ppo": lambda z, y, _: tl.policy_loss(z, y, y % 3 - 1.0, entropy_coef=0.1).loss,
+    "plain ppo": lambda z, y, _: tl.policy_loss(z, y, y % 3 - 1.0).loss,
     "gspo": lambda z, y, _: tl.policy_loss(z, y, y % 3 - 1.0, method="gspo").loss,
     "kl": lambda z, y, other: tl.kl_divergence(z, other, mask=y >= 0),
     "top_k": lambda z, y, other: tl.js_divergence(z, tl.top_k(other, 9), mask=y >= 0),
@@ -55,6 +56,17 @@ def test_two_runs_give_the_same_bits(name):
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("source", ["linear", "dense"])
 def test_no_read_on_a_side_stream_and_a_graph_replays_on_new_inputs(source, name, schedule):
+    assert_replays(source, name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cross_entropy", "plain ppo"])
+@pytest.mark.parametrize("source", ["linear", "dense"])
+def test_the_same_for_a_short_call(source, name):
+    assert_replays(source, name)
+
+
+def assert_replays(source, name):
     static, side = inputs(source), torch.cuda.Stream()
     expected = step(name, inputs(source))
     side.wait_stream(torch.cuda.current_stream())
