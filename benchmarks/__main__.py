@@ -65,6 +65,8 @@ def run_case(case, shape, arguments):
     }
     if arguments.warm:
         contenders.pop("eager", None)  # it compiles nothing, and would crowd out other processes
+        if case.name.startswith("everyday/"):  # whose floor is compiled too
+            contenders[measure.FLOOR] = problem.make_floor()
         for name, call in contenders.items():
             print(f"  {name:14}{measure.attempt(name, call).get('status', 'warm')}")
         return None
