@@ -12,13 +12,14 @@ def pair_bytes(width: int, dtype: torch.dtype) -> int:
 
 
 def dots(
-    inputs: Tensor, weight: Tensor, rows: Tensor, ids: Tensor, dtype: torch.dtype, room: int
+    inputs: Tensor, weight: Tensor, rows: Tensor | None, ids: Tensor, dtype: torch.dtype, room: int
 ) -> Tensor:
     """See `Backend.dots`."""
     out = inputs.new_zeros(ids.shape, dtype=precise(dtype))
     if not len(weight):
         return out
     classes = ids.flatten().clamp(0, len(weight) - 1)
+    rows = torch.arange(len(ids), device=ids.device) if rows is None else rows
     tokens = rows[:, None].expand(ids.shape).flatten()
     step = max(room // pair_bytes(inputs.shape[1], dtype), 1)
     for start in range(0, len(classes), step):

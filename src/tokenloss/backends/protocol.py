@@ -266,6 +266,16 @@ class Sparse(NamedTuple):
     amounts: Tensor
 
 
+class SupportTable(NamedTuple):
+    """Each token's support in K columns, and then its target in one more, if there are targets."""
+
+    ordered: Tensor  # [tokens, K], the support in ascending order
+    classes: Tensor  # of each column, or -1 for padding, a repeat and a masked token
+    shifts: Tensor  # to add to the columns' logits: 0, -inf for no class, or NaN for a bad token
+    is_bad: Tensor  # [tokens]: it is live, and has an id outside the vocabulary or no class at all
+    target: Tensor | None  # [tokens], the target's column
+
+
 class Outer(NamedTuple):
     """The outer product of two vectors."""
 
@@ -405,18 +415,41 @@ class Backend(Protocol):
         self,
         inputs: Tensor,
         weight: Tensor,
-        rows: Tensor,
+        rows: Tensor | None,
         ids: Tensor,
         dtype: torch.dtype,
         room: int,
     ) -> Tensor:
         """`out[i, k] = inputs[rows[i]] @ weight[ids[i, k]]`, or 0 where the id is not a row.
 
-        The operands are rounded to `dtype`, as for a matmul. Temporaries take up to `room` bytes.
+        Without `rows`, list i is that of row i. The operands are rounded to `dtype`, as for a
+        matmul. Temporaries take up to `room` bytes.
         """
 
-    def sparse_products(self, matrix: Sparse, classes: int, dtype: torch.dtype) -> SparseProducts:
-        """For tables of `dtype`."""
+    def support_table(self, ids: Tensor, token_inputs: TokenInputs, vocab: int) -> SupportTable:
+        """`ids` are `[tokens, K]`, with -1 for padding. A masked token's may hold anything."""
+
+    def sampled_products(
+        self,
+        samples: Sparse,
+        format: FormatName,
+        head: LogitsSource,
+        token_inputs: TokenInputs,
+        stats: Stats,
+        stat_grads: Stats,
+    ) -> SparseProducts:
+        """G is the samples times their row's factor, and the target's entry.
+
+        The samples are of a block of exponentials, or for any other `format` of the logsumexp's
+        gradient. A masked token's row of any table must be 0.
+        """
+
+    def listed_products(self, ids: Tensor, grads: Tensor, head: LogitsSource) -> SparseProducts:
+        """G has `grads` at `ids`, which are distinct in each row.
+
+        An id that is not a row of the head, or whose gradient is 0, makes no entry. A token without
+        entries may have anything in a table.
+        """
 
     def sparse_bytes(self, head: LogitsSource, tokens: int, count: int) -> int:
         """What those products may allocate, with `count` samples for each token."""

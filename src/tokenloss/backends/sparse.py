@@ -10,7 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloss.backends.protocol import Block, Outer, Sparse, TokenInputs, filled, precise
+from tokenloss.backends.protocol import (
+    Block,
+    FormatName,
+    LogitsSource,
+    Outer,
+    Sparse,
+    Stats,
+    TokenInputs,
+    filled,
+    precise,
+)
 
 GROUP = 32
 """The kernel keeps a running sum for every so many classes."""
@@ -53,7 +63,7 @@ def sparsify(block: Block, token_inputs: TokenInputs, out: Sparse) -> None:
 
 
 class Products:
-    def __init__(self, matrix: Sparse, classes: int, dtype: torch.dtype) -> None:
+    def __init__(self, matrix: Sparse, classes: int) -> None:
         self.matrix, self.classes = matrix, classes
 
     def by_token(self, table: Tensor, out: Tensor, outer: Outer | None) -> None:
@@ -67,6 +77,47 @@ class Products:
         starts = torch.searchsorted(keys, torch.arange(self.classes + 1, device=keys.device).int())
         tokens = order // columns.shape[1]
         _sum_lists(tokens, amounts.flatten()[order], starts, table, out, outer, add)
+
+
+def sampled_products(
+    samples: Sparse,
+    format: FormatName,
+    head: LogitsSource,
+    token_inputs: TokenInputs,
+    stats: Stats,
+    stat_grads: Stats,
+) -> Products:
+    """See `Backend.sampled_products`."""
+    logprob, log_total = filled(stats.logprob), filled(stats.log_total)
+    dlogprob, dlse = (
+        torch.zeros_like(logprob) if stat_grad is None else stat_grad
+        for stat_grad in (stat_grads.logprob, stat_grads.logsumexp)
+    )
+    temperature = 1 if token_inputs.temperature is None else token_inputs.temperature
+    factor, gain = dlse - dlogprob, head.scale / temperature
+    if format == "exponentials":
+        factor = factor * (-log_total).exp() * gain
+    entry = (dlse * logprob.exp() - dlogprob * logprob.expm1()) * gain
+    if head.softcap is not None:
+        logit = (logprob + log_total + filled(stats.row_offset)) * temperature
+        entry = entry * (1 - (logit / head.softcap).square()).clamp(min=0)
+
+    target = filled(token_inputs.target) - head.vocab_start
+    is_here = (target >= 0) & (target < head.classes)
+    if (live := token_inputs.live) is not None:
+        factor, is_here = factor.where(live, 0), is_here & live
+    columns = torch.column_stack([samples.columns, target.where(is_here, head.classes).int()])
+    amounts = samples.amounts.new_empty(columns.shape)
+    torch.mul(samples.amounts, factor[:, None], out=amounts[:, :-1])
+    amounts[:, -1] = entry.where(is_here, 0)
+    return Products(Sparse(columns, amounts), head.classes)
+
+
+def listed_products(ids: Tensor, grads: Tensor, head: LogitsSource) -> Products:
+    """See `Backend.listed_products`."""
+    is_entry = (ids >= 0) & (ids < head.classes) & (grads != 0)
+    matrix = Sparse(ids.where(is_entry, head.classes).int(), grads.where(is_entry, 0))
+    return Products(matrix, head.classes)
 
 
 def _sum_lists(

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tokenloss.backends import dots, int8, sparse
+from tokenloss.backends import dots, int8, sparse, support
 from tokenloss.backends.divergences import terms, through_softmax
 from tokenloss.backends.matmul import is_native
 from tokenloss.backends.protocol import (
@@ -31,7 +31,9 @@ class TorchBackend:
     has_short_calls = False
 
     sparsify = staticmethod(sparse.sparsify)
-    sparse_products = staticmethod(sparse.Products)
+    sampled_products = staticmethod(sparse.sampled_products)
+    listed_products = staticmethod(sparse.listed_products)
+    support_table = staticmethod(support.support_table)
     dots = staticmethod(dots.dots)
     int8_bases = staticmethod(int8.bases)
     quantize = staticmethod(int8.quantize)

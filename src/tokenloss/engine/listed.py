@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from tokenloss import parallel
-from tokenloss.backends import choose_backend
-from tokenloss.backends.protocol import Backend, LogitsSource, precise
+from tokenloss.backends import choose_backend, support
+from tokenloss.backends.protocol import Backend, LogitsSource, SupportTable, TokenInputs, precise
 from tokenloss.engine.accumulation import grad_to_add_into, leaf_node, needs_eager_mode
 from tokenloss.engine.gather import gather_bytes, gather_gradients, gathered_logits
 from tokenloss.engine.packing import pack, put_back, set_aside, unpack
@@ -25,6 +25,17 @@ from tokenloss.torch_compat import call_eagerly, uncompiled
 # A loss over a support holds up to this many numbers for each listed class, and for each token: the
 # ids and their order, the logits at each step, and the temporaries of their softmax.
 _NUMBERS_PER_ENTRY, _NUMBERS_PER_TOKEN = 24, 48
+
+
+def support_table(
+    source: LogitsSource, options: Options, token_inputs: TokenInputs, ids: Tensor
+) -> SupportTable:
+    """See `Backend.support_table`. Compiled code traces the PyTorch version."""
+    if torch.compiler.is_compiling():
+        return support.support_table(ids, token_inputs, source.vocab)
+    backend = choose_backend(options.backend, ids.device, (source.dtype,))
+    with on_device(ids):
+        return uncompiled(backend.support_table)(ids, token_inputs, source.vocab)
 
 
 def listed_logits(source: LogitsSource, options: Options, ids: Tensor) -> Tensor:
@@ -62,11 +73,10 @@ class _Call(NamedTuple):
         source, ids, backend = self.source, self._local_ids(), self._backend()
         if source.weight is not None:
             self._check_budget(backend)
-            rows = torch.arange(len(ids), device=ids.device)[:, None]
-            logits = gathered_logits(source, rows, ids, self.options.memory_budget, backend)
+            logits = gathered_logits(source, None, ids, self.options.memory_budget, backend)
         elif source.classes:
             logits = source.inputs.gather(-1, self._index(ids)).reshape(ids.shape)
-            logits = logits.to(precise(source.dtype)).where(ids >= 0, 0)
+            logits = logits.to(precise(source.dtype)).where(self._is_here(ids), 0)
         else:
             logits = ids.new_zeros(ids.shape, dtype=precise(source.dtype))
         # One rank holds each class, and the others add 0.
@@ -83,7 +93,7 @@ class _Call(NamedTuple):
         total = source.inputs.new_zeros(source.inputs.shape)
         if source.classes:
             # Only padding repeats an index. It adds 0, so the order of the sum does not matter.
-            index, amounts = self._index(ids), grads.where(ids >= 0, 0).to(total.dtype)
+            index, amounts = self._index(ids), grads.where(self._is_here(ids), 0).to(total.dtype)
             total.scatter_add_(-1, index, amounts.reshape(index.shape))
         return total, None, None, None, None
 
@@ -91,13 +101,16 @@ class _Call(NamedTuple):
         return choose_backend(self.options.backend, self.ids.device, (self.source.dtype,))
 
     def _local_ids(self) -> Tensor:
-        """This rank's row for each id, or -1."""
-        ids = self.ids if self.source.shard is None else self.ids - self.source.vocab_start
-        return ids.where((ids >= 0) & (ids < self.source.classes), -1)
+        """Counted from this rank's first row."""
+        return self.ids if self.source.shard is None else self.ids - self.source.vocab_start
+
+    def _is_here(self, ids: Tensor) -> Tensor:
+        return (ids >= 0) & (ids < self.source.classes)
 
     def _index(self, ids: Tensor) -> Tensor:
         """An index into existing logits, whose token axes may be impossible to flatten."""
-        return ids.clamp(min=0).long().reshape(*self.source.inputs.shape[:-1], ids.shape[1])
+        index = ids.clamp(0, self.source.classes - 1).long()
+        return index.reshape(*self.source.inputs.shape[:-1], ids.shape[1])
 
     def _check_budget(self, backend: Backend) -> None:
         if (budget := self.options.memory_budget) is None:

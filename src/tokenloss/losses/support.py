@@ -8,16 +8,16 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloss import engine
 from tokenloss.backends.protocol import LogitsSource, Stats, TokenInputs, filled
+from tokenloss.backends.support import is_outside, narrowed
 from tokenloss.checks import can_read
-from tokenloss.engine.listed import listed_logits
+from tokenloss.engine.listed import listed_logits, support_table
 from tokenloss.engine.spec import LossSpec, Options, Reduction, mapped
 from tokenloss.logits import Logits
-from tokenloss.losses.ids import flat_ids
+from tokenloss.losses.ids import checked_ids
 from tokenloss.tokens import Tokens
 
 # The engine would count the padding in these, or give a column in place of a class.
@@ -36,10 +36,7 @@ def tokens_of(
 class SupportTokens(Tokens):
     """Tokens whose softmax is over their support and their target.
 
-    Attributes:
-        ordered: `[tokens, K]`, the support in ascending order.
-        classes: each column's class, or -1 for padding, a repeat and a masked token.
-        is_bad: `[tokens]`. Such a token's statistics are NaN, where a check would wait for a GPU.
+    A bad token's statistics are NaN, where a check would wait for a GPU.
     """
 
     def __init__(
@@ -54,39 +51,37 @@ class SupportTokens(Tokens):
         self.options = self.options._replace(grad_samples=None)  # The exact gradient is sparse.
         self.class_weight: Tensor | None = None
 
-        self.ordered = ordered = self._narrow(flat_ids("support", support, self)).sort(1).values
-        self.is_bad = self._is_outside(ordered[:, 0]) | self._is_outside(ordered[:, -1])
-        is_repeat = ordered == F.pad(ordered[:, :-1], (1, 0), value=-1)
+        ids, token_inputs = (
+            checked_ids("support", support, self),
+            TokenInputs(self.live, self.target),
+        )
+        self.table = support_table(self.source, self.options, token_inputs, ids)
+        self.classes = self.table.classes
         if self.target is None:
-            self.classes = ordered.masked_fill(is_repeat, -1)
-            self.is_bad = self.is_bad | self._checked_empty()
-        else:
-            last = self.blank(self._narrow(self.target), -1)[:, None]
-            self.classes = torch.cat(
-                [ordered.masked_fill(is_repeat | (ordered == last), -1), last], 1
-            )
-            is_unknown = (self.target < 0) | (self.target >= self.source.vocab)
-            self.is_bad = self.is_bad | self.blank(is_unknown)
+            self._check_not_empty()
 
     def weigh_classes(self, class_weight: Tensor) -> Tensor:
         self.class_weight = class_weight[self.classes.clamp(0, len(class_weight) - 1)]
         return self._mean(self.class_weight)
 
     def statistics(self, spec: LossSpec) -> Stats:
-        ids, is_bad = spec.token_inputs.ids, self.is_bad
+        ids, is_bad, shifts = spec.token_inputs.ids, self.table.is_bad, self.table.shifts
         if ids is not None:
-            is_bad = is_bad | self._is_outside(ids).any(1)
-        logits = listed_logits(self.source, self.options, self.classes)
+            is_bad = is_bad | is_outside(ids, self.source.vocab).any(1)
+            shifts = shifts.masked_fill(is_bad[:, None], math.nan)
         # The NaN is added, so that it reaches the gradient too.
-        poison = torch.zeros_like(is_bad, dtype=self.dtype).masked_fill(is_bad, math.nan)
-        logits = logits.where(self.classes != -1, -math.inf) + poison[:, None]
+        logits = listed_logits(self.source, self.options, self.classes) + shifts
+
+        def poisoned(values: Tensor) -> Tensor:
+            poison = torch.zeros_like(is_bad, dtype=self.dtype).masked_fill(is_bad, math.nan)
+            return values + (poison if values.dim() == 1 else poison[:, None])
 
         columns = None if ids is None else self._columns_of(ids)
         found = engine.statistics(self._of_table(spec, logits, columns))
         if columns is not None:
             is_elsewhere = (ids != -1) & (columns == -1)
             id_logprobs = filled(found.id_logprobs).masked_fill(is_elsewhere, -math.inf)
-            found = found._replace(id_logprobs=id_logprobs + poison[:, None])
+            found = found._replace(id_logprobs=poisoned(id_logprobs))
 
         wanted = (*spec.differentiable, *spec.reported)
         if "argmax" in wanted:  # Of equal logits, the lowest class wins.
@@ -95,10 +90,10 @@ class SupportTokens(Tokens):
             found = found._replace(argmax=self.blank(lowest.long(), -1).masked_fill(is_bad, -1))
         temperature = 1 if self.temperature is None else self.temperature
         if "mean_logit" in wanted:
-            found = found._replace(mean_logit=self._mean(logits) / temperature + poison)
+            found = found._replace(mean_logit=poisoned(self._mean(logits) / temperature))
         if "weighted_logit" in wanted:
             weighted = logits * filled(self.class_weight)
-            found = found._replace(weighted_logit=self._mean(weighted) / temperature + poison)
+            found = found._replace(weighted_logit=poisoned(self._mean(weighted) / temperature))
         return found
 
     def total(
@@ -111,20 +106,20 @@ class SupportTokens(Tokens):
         """The same request, of the table's logits."""
         width = logits.shape[1]
         table = LogitsSource(logits, None, None, None, None, 1.0, None, width, self.dtype)
-        target = None if self.target is None else torch.full_like(self.target, width - 1)
         differentiable, reported = (
             tuple(x for x in names if x not in _OUTSIDE_THE_ENGINE)
             for names in (spec.differentiable, spec.reported)
         )
-        token_inputs = TokenInputs(self.live, target, self.temperature, columns)
+        token_inputs = TokenInputs(self.live, self.table.target, self.temperature, columns)
         return LossSpec(
             table, Options(self.options.backend), token_inputs, differentiable, reported
         )
 
     def _columns_of(self, ids: Tensor) -> Tensor:
         """Where each id stands in the table, or -1. None of them is its token's target."""
-        columns = torch.searchsorted(self.ordered, self._narrow(ids))
-        columns = columns.clamp(max=self.ordered.shape[1] - 1)
+        ordered = self.table.ordered
+        columns = torch.searchsorted(ordered, narrowed(ids, self.source.vocab))
+        columns = columns.clamp(max=ordered.shape[1] - 1)
         return columns.where((self.classes.gather(1, columns) == ids) & (ids != -1), -1)
 
     def _mean(self, values: Tensor) -> Tensor:
@@ -132,19 +127,12 @@ class SupportTokens(Tokens):
         listed = self.classes != -1
         return values.where(listed, 0).sum(1) / listed.sum(1).clamp(min=1)
 
-    def _narrow(self, ids: Tensor) -> Tensor:
-        """As int32, which sorts faster. An id outside the vocabulary stays outside."""
-        return ids.clamp(-2, self.source.vocab).int()
-
-    def _is_outside(self, ids: Tensor) -> Tensor:
-        return (ids < -1) | (ids >= self.source.vocab)
-
-    def _checked_empty(self) -> Tensor:
-        """Which live tokens have no class at all."""
-        is_empty = self.blank(self.ordered[:, -1] == -1)
-        if can_read(is_empty) and is_empty.any():
+    def _check_not_empty(self) -> None:
+        if not can_read(self.classes):
+            return
+        is_empty = self.blank(self.table.ordered[:, -1] == -1)
+        if is_empty.any():
             raise ValueError(
                 f"support holds only -1 for {int(is_empty.sum())} live tokens, and there is no "
                 "target, so their softmax has no class. Mask such tokens."
             )
-        return is_empty

@@ -13,12 +13,14 @@ from tokenloss.backends.triton import (
     dots,
     draw,
     gather,
+    popular,
     project,
     quantize,
     scale,
     select,
     softmax,
     sparsify,
+    support,
     target_grad,
 )
 from tokenloss.backends.triton.numerics import INTERPRETED
@@ -60,7 +62,9 @@ class TritonBackend:
     fix_target_grad = staticmethod(target_grad.fix_target_grad)
     draw = staticmethod(draw.draw)
     sparsify = staticmethod(sparsify.sparsify)
-    sparse_products = staticmethod(gather.Products)
+    sampled_products = staticmethod(gather.sampled_products)
+    listed_products = staticmethod(gather.listed_products)
+    support_table = staticmethod(support.support_table)
     dots = staticmethod(dots.dots)
     int8_bases = staticmethod(quantize.bases)
     quantize = staticmethod(quantize.quantize)
@@ -100,9 +104,9 @@ class TritonBackend:
 
     def sparse_bytes(self, head: LogitsSource, tokens: int, count: int) -> int:
         classes, width = head.planned_classes, head.inputs.shape[-1]
-        popular = gather.popular_count(classes, count, head.dtype)
-        dense = 2 * tokens * popular + (6 * popular + 4 * tokens) * width
-        return dense + 40 * tokens * (count + 1) + 96 * classes
+        size = popular.popular_count(head, classes, tokens, count)
+        dense = 2 * tokens * size + (6 * size + 4 * tokens) * width if size else 0
+        return dense + 40 * tokens * (count + 2) + 96 * classes
 
     def fuses(self, head: LogitsSource) -> bool:
         aligned = head.inputs.shape[-1] % 8 == 0

@@ -17,7 +17,7 @@ _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16
 
 
 def dots(
-    inputs: Tensor, weight: Tensor, rows: Tensor, ids: Tensor, dtype: torch.dtype, room: int
+    inputs: Tensor, weight: Tensor, rows: Tensor | None, ids: Tensor, dtype: torch.dtype, room: int
 ) -> Tensor:
     """See `Backend.dots`. The kernel needs no `room`."""
     (lists, count), (classes, width) = ids.shape, weight.shape
@@ -29,7 +29,7 @@ def dots(
         *inputs.stride(),
         weight,
         *weight.stride(),
-        rows.contiguous(),
+        None if rows is None else rows.contiguous(),
         ids.contiguous(),
         out,
         len(inputs),
@@ -69,7 +69,7 @@ def _dots(
     parts = tl.cdiv(count, IDS)
     line = (tl.program_id(0) // parts).to(tl.int64)
     slots = tl.program_id(0) % parts * IDS + tl.arange(0, IDS)
-    row = tl.load(rows + line).to(tl.int64)
+    row = line if rows is None else tl.load(rows + line).to(tl.int64)
     names = tl.load(ids + line * count + slots, slots < count, -1).to(tl.int64)
     listed = (names >= 0) & (names < classes) & (row >= 0) & (row < tokens)
 
