@@ -251,8 +251,9 @@ def test_a_bad_count(count):
 @pytest.mark.gpu
 @pytest.mark.parametrize("classes", [50_257, 128_256])
 @pytest.mark.parametrize("kind", ["flat", "peaked"])
-def test_unbiased_at_real_sizes(classes, kind):
-    shape = {"dtype": BF16, "kind": kind, "tokens": (1201,), "width": 320, "classes": classes}
+@pytest.mark.parametrize("tokens", [1201, 2101], ids=["gathers only", "with a dense part"])
+def test_unbiased_at_real_sizes(classes, kind, tokens):
+    shape = {"dtype": BF16, "kind": kind, "tokens": (tokens,), "width": 320, "classes": classes}
     problem = make(HERE, grad_samples=128, **shape)
     exact = run(tl.cross_entropy, make(HERE, **shape), problem.ignoring(), upstream=1.0)
     totals, squares = dict.fromkeys(("d_hidden", "d_weight"), 0), {}

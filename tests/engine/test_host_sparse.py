@@ -74,4 +74,4 @@ def test_the_launches_of_a_sampled_gradient(launches):
     found = launches(tl.cross_entropy, problem, problem.target)
     assert found[found.index("_list_samples") + 1 :] == GATHERS
     assert found.count(READ) == 1
-    assert len(found) - 1 <= 23
+    assert len(found) - found.count(READ) <= 23

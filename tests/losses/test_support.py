@@ -418,7 +418,10 @@ def test_rows_past_two_to_the_31(place):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [1, 64, 513])
-def test_real_sizes(count):
+@pytest.mark.parametrize("has_dense_part", [False, True])
+def test_real_sizes(monkeypatch, count, has_dense_part):
+    if has_dense_part:
+        monkeypatch.setattr("tokenloss.backends.triton.popular.LEAST_TOKENS", 0)
     place = SimpleNamespace(device="cuda", backend="triton")
     problem = make(place, dtype=BF16, tokens=(2, 37), width=1096, classes=20_011, **EVERYTHING)
     arguments = problem, problem.ignoring()

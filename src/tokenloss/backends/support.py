@@ -31,12 +31,9 @@ def support_table(ids: Tensor, token_inputs: TokenInputs, vocab: int) -> Support
     else:
         last = narrowed(target if live is None else target.where(live, -1), vocab)
         classes = torch.cat([classes.masked_fill(classes == last[:, None], -1), last[:, None]], 1)
-        is_bad, column = (
-            is_bad | (last < 0) | (last == vocab),
-            torch.full_like(target, ids.shape[1]),
-        )
+        is_bad = is_bad | (last < 0) | (last == vocab)
+        column = torch.full_like(target, ids.shape[1])
     is_bad = is_bad if live is None else is_bad & live
     shifts = torch.zeros_like(classes, dtype=torch.float32).masked_fill(classes == -1, -math.inf)
-    return SupportTable(
-        ordered, classes, shifts.masked_fill(is_bad[:, None], math.nan), is_bad, column
-    )
+    shifts = shifts.masked_fill(is_bad[:, None], math.nan)
+    return SupportTable(ordered, classes, shifts, is_bad, column)

@@ -51,10 +51,8 @@ class SupportTokens(Tokens):
         self.options = self.options._replace(grad_samples=None)  # The exact gradient is sparse.
         self.class_weight: Tensor | None = None
 
-        ids, token_inputs = (
-            checked_ids("support", support, self),
-            TokenInputs(self.live, self.target),
-        )
+        ids = checked_ids("support", support, self)
+        token_inputs = TokenInputs(self.live, self.target)
         self.table = support_table(self.source, self.options, token_inputs, ids)
         self.classes = self.table.classes
         if self.target is None:
