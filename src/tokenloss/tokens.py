@@ -21,6 +21,7 @@ from tokenloss.checks import (
     check_tensor,
     describe,
 )
+from tokenloss.engine.sampled import draw_uniform
 from tokenloss.engine.spec import LossSpec, Objective, Reduction, safe_divisor
 from tokenloss.logits import Logits, unwrap
 
@@ -127,10 +128,7 @@ class Tokens:
         reported: tuple[str, ...] = (),
         ids: Tensor | None = None,
     ) -> LossSpec:
-        uniform = None
-        # Drawn without gradients too, as for dropout, to keep checkpointing's two runs in step.
-        if differentiable and (self.options.grad_samples or math.inf) < self.source.vocab:
-            uniform = torch.rand(self.count, dtype=torch.float32, device=self.device)
+        uniform = draw_uniform(self.source, self.options) if differentiable else None
         token_inputs = TokenInputs(self.live, self.target, self.temperature, ids, uniform)
         return LossSpec(self.source, self.options, token_inputs, differentiable, reported)
 

@@ -117,6 +117,8 @@ def every_kernel():
     support = torch.zeros(16, 64, dtype=torch.int64)
     tokenloss.logprobs(head(16383, **everything), target, support=support).sum().backward()
     tokenloss.logprobs(head(accumulate=True), target, support=support).sum().backward()
+    with mock.patch("tokenloss.backends.triton.popular.LEAST_TOKENS", 0):
+        tokenloss.logprobs(head(), target, support=support).sum().backward()
     with torch.autocast("cpu", torch.bfloat16):
         tokenloss.logprobs(head(dtype=torch.float32, width=4096), target, support=support)
     tokenloss.cross_entropy(head(width=4096, precision="int8"), target).backward()

@@ -15,7 +15,16 @@ ROW_KERNELS = {
     "_draw",
     "_scale",
     "_sparsify",
+}
+SPARSE_KERNELS = {
+    "_dots",
+    "_support",
+    "_list_ids",
+    "_list_samples",
+    "_transpose",
+    "_choose",
     "_split",
+    "_take",
     "_gather",
 }
 FUSED_KERNELS = {"_matmul", "pick", "_guard", "_combine", "_fix_target_grad", "_quantize"}
@@ -44,7 +53,7 @@ def build(card, *names):
 def test_every_kernel_builds_and_fits(card):
     kernels = build(card)
     fused = set() if card == "gfx942" else FUSED_KERNELS | SHORT_KERNELS
-    assert {kernel["name"] for kernel in kernels} == ROW_KERNELS | fused | {"_dots"}
+    assert {kernel["name"] for kernel in kernels} == ROW_KERNELS | SPARSE_KERNELS | fused
     # A sum for each lane. With more, each tile goes through shared memory, at twice the work.
     assert max(kernel["shared"] for kernel in kernels if kernel["name"] == "_softmax") <= 512 * 8
 

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import tokenloss as tl
-from engine.test_host import BF16, READ, TRITON, Kernel, Recorder
+from engine.test_host import BF16, FORWARD, READ, TRITON, Kernel, Recorder
 from reference import HERE, make
+from schedules import general_path
 
 backend = pytest.importorskip("tokenloss.backends.triton")
 
@@ -21,6 +22,8 @@ KERNELS = {
     "transpose": ["_transpose"],
     "popular": ["_choose", "_split", "_take"],
     "gather": ["_gather"],
+    "short": ["_stage"],
+    "objectives": ["_cross_entropy"],
 }
 GATHERS = ["sort", "_transpose", "_gather", "_gather"]
 WITH_DENSE_PART = [
@@ -66,6 +69,17 @@ def test_the_launches_of_logprobs_over_a_support(launches, monkeypatch, is_large
     ]
 
 
+def test_the_launches_of_a_short_call_with_a_sampled_gradient(launches):
+    if backend.TritonBackend(torch.device(HERE.device)).tiling is None:
+        pytest.skip("short calls need the fused matmul")
+    problem = make(TRITON, dtype=BF16, tokens=(4,), grad_samples=8)
+    assert launches(tl.cross_entropy, problem, problem.ignoring()) == [
+        *("rand", *FORWARD, "_cross_entropy", "_sparsify"),
+        *("mul", "_list_samples", *GATHERS),
+    ]
+
+
+@general_path()
 def test_the_launches_of_a_sampled_gradient(launches):
     """The one read is the count of live tokens, as for the exact gradient."""
     if backend.TritonBackend(torch.device(HERE.device)).tiling is None:

@@ -138,6 +138,24 @@ def test_the_policy_kernel_has_the_formula_of_the_general_path(short_calls, opti
     assert_identical(found["logprobs"], general["logprobs"])
 
 
+@pytest.mark.parametrize("short_calls", [math.inf], indirect=True)
+@pytest.mark.parametrize("autocast", [None, BF16])
+def test_a_sampled_gradient_is_that_of_the_general_path(short_calls, autocast):
+    """Both compute every token, so they give each the same random number."""
+    head = {"grad_samples": 16, "skip_masked": False, "vocab_size": 120, "softcap": 9.0}
+    dtype = torch.float32 if autocast else BF16
+    problem = make(TRITON, dtype=dtype, tokens=(3, 11), classes=130, width=8, **head)
+
+    def step():
+        torch.manual_seed(0)
+        target = problem.ignoring()
+        return run(tl.cross_entropy, problem, target, temperature=0.7, autocast=autocast)
+
+    found = step()
+    with general_path():
+        torch.testing.assert_close(found, step())
+
+
 def test_calls_that_share_launches_may_differ_in_length_and_alignment(short_calls):
     """On a card, all but the first call skip Triton's look at their arguments."""
     problem = make(TRITON, dtype=BF16, tokens=(17,), classes=130, width=8)

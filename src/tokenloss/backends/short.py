@@ -73,6 +73,11 @@ class ShortCalls(Protocol):
     ) -> None:
         """Fill the gradients or, with `adds`, add to `d_weight`. A `live_count` is above 0."""
 
+    def unpack(
+        self, head: LogitsSource, table: Tensor, has_temperature: bool
+    ) -> tuple[TokenInputs, Stats, Tensor]:
+        """The vectors in `Kept.table`. The last is the loss's gradient for each logprob."""
+
     def weigh(self, labels: Labels) -> tuple[TokenInputs, Stats]:
         """A copy of the labels, and the cross-entropy's gradient for each token's logprob."""
 

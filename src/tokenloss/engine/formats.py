@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from tokenloss.backends.protocol import (
     TILE,
@@ -72,10 +71,6 @@ class Format:
         ones = Stats(logsumexp=torch.ones_like(filled(chunk.stats.row_offset)))
         softmax.gradient(chunk, ones, out, measure=False)
         return out
-
-    def scale_masses(self, factor: Tensor, stats: Stats, gain: Tensor | float) -> Tensor:
-        """Turn a factor on the logsumexp's gradient into a factor on `masses`."""
-        return factor
 
     def _for_masses(self, block: Block) -> Block:
         return block
@@ -170,9 +165,6 @@ class ScaledExp(Format):
 
     def masses(self, softmax: BlockSoftmax, chunk: Chunk) -> Block:
         return chunk.blocks[0]
-
-    def scale_masses(self, factor: Tensor, stats: Stats, gain: Tensor | float) -> Tensor:
-        return factor * (-filled(stats.log_total)).exp() * gain
 
 
 RAW_LOGITS, UNSTORED, OFFSETS, SCALED_EXP = RawLogits(), Unstored(), Offsets(), ScaledExp()

@@ -154,14 +154,14 @@ def short_backend(source: LogitsSource, options: Options, tokens: int) -> ShortB
         fits = source.dtype in _WIDE_RANGE and inputs.is_contiguous() and not options.overwrite
         fits = fits and inputs.requires_grad and torch.is_grad_enabled()
         return backend if fits and not inputs.is_inference() else None
-    is_short = (
-        tokens * source.classes <= _SHORT_LOGITS and inputs.numel() * source.classes <= _SHORT_WORK
-    )
+    logits, work = tokens * source.classes, inputs.numel() * source.classes
+    is_short = logits <= _SHORT_LOGITS and work <= _SHORT_WORK
+    if options.grad_samples is not None:  # which asks for less memory, and cannot skip tokens here
+        is_short = 4 * logits <= _SHORT_LOGITS and work < backend.short.work_worth_skipping
     is_plain = source.bias is None and source.u is None and weight.dtype in _WIDE_RANGE
     is_usual = options.memory_budget is None and options.precision == "exact"
-    fits = is_short and is_plain and is_usual and options.grad_samples is None
-    fits = fits and source.dtype == torch.bfloat16 and backend.fuses(source)
-    return backend if fits and not weight.is_inference() else None
+    fits = is_short and is_plain and is_usual and source.dtype == torch.bfloat16
+    return backend if fits and backend.fuses(source) and not weight.is_inference() else None
 
 
 def reduces_in_forward(spec: LossSpec, reduction: Reduction) -> bool:

@@ -5,6 +5,9 @@ unbiased sample of the softmax, and backward applies the factor. The target's en
 term of label smoothing, are exact.
 """
 
+import math
+
+import torch
 from torch import Tensor
 
 from tokenloss.backends.protocol import LogitsSource, Outer, Sparse, Stats, filled
@@ -13,9 +16,20 @@ from tokenloss.engine.formats import Format
 from tokenloss.engine.plan import Plan
 from tokenloss.engine.saved import Gradients
 from tokenloss.engine.sparse_grad import SparseGradient
-from tokenloss.engine.spec import LossSpec
+from tokenloss.engine.spec import LossSpec, Options
 
 _UNIFORM = {"mean_logit", "weighted_logit"}
+
+
+def draw_uniform(source: LogitsSource, options: Options) -> Tensor | None:
+    """A random number for each token, if the gradient is to be sampled.
+
+    It is drawn without gradients too, as for dropout, to keep checkpointing's two runs in step.
+    """
+    if (options.grad_samples or math.inf) >= source.vocab:
+        return None
+    tokens = math.prod(source.inputs.shape[:-1])
+    return torch.rand(tokens, dtype=torch.float32, device=source.inputs.device)
 
 
 def check(spec: LossSpec) -> None:

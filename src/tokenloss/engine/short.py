@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import LogitsSource, Stats, TokenInputs
+from tokenloss.backends.protocol import LogitsSource, Sparse, Stats, TokenInputs
 from tokenloss.backends.short import ClippedPolicy, Kept, Labels, ShortBackend
 from tokenloss.engine.accumulation import grad_to_add_into, leaf_node
 from tokenloss.engine.blocks import TokenRows, block_of, rows_of
 from tokenloss.engine.live import LiveTokens, may_skip_masked
 from tokenloss.engine.passes import log, on_device
 from tokenloss.engine.plain import NO_SECOND_ORDER
+from tokenloss.engine.sampled import draw_uniform
+from tokenloss.engine.saved import empty_samples, shaped_like
+from tokenloss.engine.sparse_grad import SparseGradient
 from tokenloss.engine.spec import LossSpec, Options
 
 
@@ -32,6 +35,7 @@ def loss(
     log(source, backend, lambda: "short call")
     if weight is None:
         return (_DenseLoss.apply((backend, source, labels), inputs),)
+    uniform = draw_uniform(source, options)
     tracks = torch.is_grad_enabled()
     needs_grad = tracks and inputs.requires_grad, tracks and weight.requires_grad
     with on_device(inputs):
@@ -42,6 +46,9 @@ def loss(
     if not any(needs_grad):
         return results
     node = leaf_node(source, options, needs_grad)
+    if uniform is not None:
+        sampled = backend, head, kept, labels.temperature is not None, uniform, options, node
+        return _SampledLoss.apply((results[0], sampled), inputs, weight), *results[1:]
     state = backend, head, kept, labels.temperature is not None, live, node
     return _HeadLoss.apply((results[0], state), inputs, weight), *results[1:]
 
@@ -115,6 +122,40 @@ class _HeadLoss(torch.autograd.Function):
                 adds=into is not None,
             )
         return None, d_inputs, d_weight
+
+
+class _SampledLoss(torch.autograd.Function):
+    """The same with `grad_samples`. It keeps a sample of the block, and frees the block."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Tensor, tuple], *leaves: Tensor) -> Tensor:
+        loss, (ctx.backend, head, kept, ctx.has_temperature, uniform, options, ctx.leaf_node) = call
+        samples = empty_samples(LossSpec(head, options, TokenInputs(), ()), uniform.shape[0])
+        block = block_of(head, "exponentials", kept.exponentials, slice(0, head.classes))
+        token_inputs, _, _ = ctx.backend.short.unpack(head, kept.table, ctx.has_temperature)
+        with on_device(loss):
+            ctx.backend.sparsify(block, token_inputs._replace(uniform=uniform), samples)
+        ctx.save_for_backward(*leaves, head.weight, kept.inputs, kept.table, *samples)
+        ctx.settings = head[2:]
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple:
+        if torch.is_grad_enabled():
+            raise RuntimeError(NO_SECOND_ORDER)
+        inputs, weight, usable, staged, table, columns, amounts = ctx.saved_tensors
+        tokens, source = columns.shape[0], LogitsSource(inputs, weight, *ctx.settings)
+        head = LogitsSource(rows_of(staged, slice(0, tokens)), usable, *ctx.settings)
+        token_inputs, stats, dlogprob = ctx.backend.short.unpack(head, table, ctx.has_temperature)
+        needs_grad = *ctx.needs_input_grad[1:], False, False, False
+        with on_device(upstream):
+            known = head, token_inputs, stats, Stats(dlogprob * upstream)
+            products = ctx.backend.sampled_products(
+                Sparse(columns, amounts), "exponentials", *known
+            )
+            into = grad_to_add_into(ctx.leaf_node)
+            found = SparseGradient(head, tokens, products).of_leaves(source, needs_grad, into)
+        return None, *shaped_like(source, found)[:2]
 
 
 class _DenseLoss(torch.autograd.Function):

@@ -55,7 +55,8 @@ class _Table(NamedTuple):
         if as_addresses:
             address, step = memory.data_ptr(), 4 * memory.shape[1]
             return cls(*[address + start * step for start in starts[:-1]])
-        target, live, span, *rest = (memory[a:b].flatten() for a, b in itertools.pairwise(starts))
+        room = memory.shape[1]
+        target, live, span, *rest = memory.view(-1).tensor_split([x * room for x in starts[1:-1]])
         return cls(target.view(torch.int64), live.view(torch.bool), span.view(torch.int32), *rest)
 
     def token_inputs(self, has_temperature: bool) -> TokenInputs:
@@ -168,6 +169,12 @@ class TritonShortCalls:
             operands = sums, *factors, token_inputs, weight, classes, width
             run(_finish, d_inputs.numel() // width, *operands, order, d_inputs, **FUSING)
         launches.finish()
+
+    def unpack(
+        self, head: LogitsSource, table: Tensor, has_temperature: bool
+    ) -> tuple[TokenInputs, Stats, Tensor]:
+        parts = _Table.of(table, head.classes, as_addresses=False)
+        return parts.token_inputs(has_temperature), parts.stats(), parts.dlogprob
 
     def dense(
         self, logits: Block, token_inputs: TokenInputs, stat_grads: Stats, out: Block
