@@ -26,7 +26,7 @@ STRIP, SEARCHED = 128, 8
 SAMPLED_ROWS = 512
 """Rows of each operand from which the centres and the balance are estimated."""
 
-_LEAST_VARIANCE = 1e-3  # of a column, relative to the mean of all columns
+LEAST_VARIANCE = 1e-3  # of a column, relative to the mean of all columns
 
 
 def bases(inputs: Tensor, live: Tensor | None, weight: Tensor) -> tuple[Int8Basis, Int8Basis]:
@@ -52,7 +52,7 @@ def _moments(rows: Tensor) -> tuple[Tensor, Tensor]:
     rows = rows.float().nan_to_num(torch.nan, torch.nan, torch.nan)
     centre = rows.nanmean(0).nan_to_num_(0)
     variance = rows.sub_(centre).square_().nansum(0)
-    return centre, variance / variance.mean().clamp(min=1e-30) + _LEAST_VARIANCE
+    return centre, variance / variance.mean().clamp(min=1e-30) + LEAST_VARIANCE
 
 
 def empty_rows(matrix: Tensor) -> Int8Rows:

@@ -1,36 +1,96 @@
 """Turns a matrix into int8 in one read. `engine/int8.py` has the recipe."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tokenloss.backends import protocol
-from tokenloss.backends.int8 import bases as bases
 from tokenloss.backends.int8 import empty_rows
 from tokenloss.backends.protocol import Int8Basis, Int8Rows
+from tokenloss.backends.triton.bases import bases as bases
 from tokenloss.backends.triton.launch import FUSING, remembering
 from tokenloss.backends.triton.numerics import dot, narrow
 
 ROTATED = tl.constexpr(protocol.ROTATED)
-_ROWS = tl.constexpr(16)  # for each program, which then reads the basis only once
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # Added to a small number, it leaves an int in the low bits.
+
+
+class Layout(NamedTuple):
+    entries: int = 4096  # in one step, unless a single row has more
+    warps: int = 4  # for so many entries
+    stages: int = 4
+    steps: int = 32  # the most for one program, which reads the basis only once
+
+
+LAYOUT = Layout()
+_MOST_STAGED = 8192  # Longer rows would not fit the shared memory of every card.
+_ENOUGH_PROGRAMS = 512
 
 
 def quantize(matrix: Tensor, basis: Int8Basis) -> Int8Rows:
     """See `Backend.quantize`."""
-    (rows, width), out = matrix.shape, empty_rows(matrix)
-    groups = max(triton.next_power_of_2(-(-width // protocol.ROTATED)), 16)
-    _quantize[(-(-rows // _ROWS.value),)](
+    (height, width), out = matrix.shape, empty_rows(matrix)
+    columns = max(1 << (width - 1).bit_length(), protocol.ROTATED)
+    entries = max(LAYOUT.entries, columns)
+    rows = entries // columns
+    share = rows * min(height // (rows * _ENOUGH_PROGRAMS) + 1, LAYOUT.steps)
+    _quantize[(-(-height // share),)](
         matrix,
         matrix.stride(0),
         basis,
         out,
-        rows,
+        height,
+        share,
         WIDTH=width,
-        GROUPS=groups,
-        num_warps=min(max(groups // 8, 2), 16),
+        ROWS=rows,
+        COLUMNS=columns,
+        STAGES=LAYOUT.stages if entries <= _MOST_STAGED else 1,
+        num_warps=min(LAYOUT.warps * entries // LAYOUT.entries, 16),
         **FUSING,
     )
     return out
+
+
+@remembering
+@triton.jit(do_not_specialize=["height", "share"])
+def _quantize(
+    matrix,
+    stride,
+    basis,
+    out,
+    height,
+    share,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    PADDED: tl.constexpr = (WIDTH + ROTATED - 1) // ROTATED * ROTATED
+    # For the int8 store's sake a thread would take 16 columns, and load half a sector at a time.
+    columns = tl.max_contiguous(tl.arange(0, COLUMNS), 8)[None, :]
+    inside, hadamard = columns < WIDTH, _hadamard()
+    centre = tl.load(basis.centre + columns, inside, 0.0)
+    factors = tl.load(basis.factors + columns, inside, 0.0)
+    other_centre = tl.load(basis.other_centre + columns, inside, 0.0)
+    half_product = 0.5 * tl.sum(centre * other_centre)
+
+    first = tl.program_id(0) * share
+    for top in tl.range(first, tl.minimum(first + share, height), ROWS, num_stages=STAGES):
+        rows = (top + tl.arange(0, ROWS)).to(tl.int64)
+        exists = rows < height
+        entries = tl.load(matrix + rows[:, None] * stride + columns, exists[:, None] & inside, 0.0)
+        centred = entries.to(tl.float32) - centre
+        tl.store(out.terms + rows, tl.sum(centred * other_centre, 1) + half_product, exists)
+        # Rounding to bf16 adds about a hundredth to the variance of int8's own error.
+        rotated = _rotate(narrow(centred * factors, tl.bfloat16), hadamard)
+        step = tl.max(tl.abs(rotated), 1) / 127
+        tl.store(out.scales + rows, step * ROTATED**-0.5, exists)
+        rounded = rotated * tl.where(step > 0, 1 / step, 0.0)[:, None] + _ROUNDER
+        integers = rounded.to(tl.int32, bitcast=True).to(tl.int8)
+        at = out.integers + rows[:, None] * PADDED + columns
+        tl.store(at, integers, exists[:, None] & (columns < PADDED))
 
 
 @triton.jit
@@ -43,26 +103,9 @@ def _hadamard():
     return narrow(tl.where((bits & 1) == 0, 1.0, -1.0), tl.bfloat16)
 
 
-@remembering
-@triton.jit(do_not_specialize=["rows"])
-def _quantize(matrix, stride, basis, out, rows, WIDTH: tl.constexpr, GROUPS: tl.constexpr):
-    PADDED: tl.constexpr = (WIDTH + ROTATED - 1) // ROTATED * ROTATED
-    columns = tl.arange(0, GROUPS)[:, None] * ROTATED + tl.arange(0, ROTATED)[None, :]
-    inside, hadamard = columns < WIDTH, _hadamard()
-    centre = tl.load(basis.centre + columns, inside, 0.0)
-    factors = tl.load(basis.factors + columns, inside, 0.0)
-    other_centre = tl.load(basis.other_centre + columns, inside, 0.0)
-    half_product = 0.5 * tl.sum(centre * other_centre)
-
-    first = tl.program_id(0) * _ROWS
-    for index in range(first, tl.minimum(first + _ROWS, rows)):
-        row = tl.cast(index, tl.int64)
-        centred = tl.load(matrix + row * stride + columns, inside, 0.0).to(tl.float32) - centre
-        tl.store(out.terms + row, tl.sum(centred * other_centre) + half_product)
-        # Rounding to bf16 adds about a hundredth to the variance of int8's own error.
-        balanced = narrow(centred * factors, tl.bfloat16)
-        rotated = dot(balanced, hadamard, tl.zeros((GROUPS, ROTATED), tl.float32))
-        step = tl.max(tl.abs(rotated)) / 127
-        tl.store(out.scales + row, step * ROTATED**-0.5)
-        values = tl.floor(rotated * tl.where(step > 0, 1 / step, 0.0) + 0.5)
-        tl.store(out.integers + row * PADDED + columns, values.to(tl.int8), columns < PADDED)
+@triton.jit
+def _rotate(rows, hadamard):
+    GROUPS: tl.constexpr = rows.numel // ROTATED
+    rotated = dot(rows.reshape(GROUPS, ROTATED), hadamard, tl.zeros((GROUPS, ROTATED), tl.float32))
+    # Any order will do if both operands have it. This one makes neighbours of a thread's results.
+    return rotated.reshape(GROUPS, ROTATED // 8, 4, 2).permute(0, 2, 1, 3).reshape(rows.shape)
