@@ -51,6 +51,17 @@ def test_the_likeliest_classes_are_exact(place, options, stats):
     assert all(error < (4e-3 if name[:2] == "d_" else 1e-5) for name, error in found.items()), found
 
 
+@pytest.mark.parametrize("width", [64, 2112], ids=["narrow", "wide"])
+def test_the_best_of_many_tiles_are_refined(place, width):
+    tokens = (3,) if interpreted(place) else (300,)
+    problem = few_likely(place, tokens=tokens, width=width, classes=128 * 19 + 9)
+    weight = problem.tensors["weight"].detach()
+    for tile in 0, 7, 8, 18:  # which leaves 16 likely classes
+        weight[128 * tile + 5] = weight[128 * tile + 6]
+    found = errors(tokenloss.logprobs, reference.logprobs, problem, problem.target.fill_(133))
+    assert all(error < (4e-3 if name[:2] == "d_" else 1e-5) for name, error in found.items()), found
+
+
 def test_statistics_with_no_target(place):
     found = errors(tokenloss.token_stats, reference.token_stats, few_likely(place), stats="entropy")
     assert all(error < (4e-3 if name[:2] == "d_" else 1e-5) for name, error in found.items()), found

@@ -16,11 +16,12 @@ pytest.importorskip("triton", minversion="3.6")
     "options",
     [
         {"dtype": torch.bfloat16, "width": 64, "classes": 256},
+        {"dtype": torch.bfloat16, "width": 1032, "classes": 300},
         {"dtype": torch.bfloat16, "width": 72, "bias": True, "rank": 5, "softcap": 30.0},
         {"dtype": torch.float16, "width": 40, "vocab_size": 259},
         {"dtype": torch.bfloat16, "width": 72, "precision": "int8"},
     ],
-    ids=["whole tiles", "exponentials", "offsets", "int8"],
+    ids=["whole tiles", "two tiles in a job", "exponentials", "offsets", "int8"],
 )
 def test_cross_entropy(card, options):
     tokens = (3, 47) if HERE.device == "cuda" else (1, 5)

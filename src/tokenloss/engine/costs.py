@@ -1,7 +1,6 @@
 """The bytes that each part of a call takes."""
 
 from tokenloss.backends import int8
-from tokenloss.backends.int8 import SAMPLED_ROWS
 from tokenloss.backends.matmul import is_native
 from tokenloss.backends.protocol import (
     REFINED_TILES,
@@ -133,11 +132,10 @@ def _int8_bytes(head: LogitsSource, backend: Backend) -> tuple[int, int]:
     """What the int8 matmul adds: for the whole call, and for each token of a chunk."""
     classes, number = head.planned_classes, precise(head.dtype).itemsize
     width = head.inputs.shape[-1] + ROTATED + (0 if head.u is None else head.u.shape[-1])
-    whole = classes * (width + 8) + 16 * SAMPLED_ROWS * width
-    row = width + 8 + 24 * number * REFINED_TILES
+    whole, row = classes * (width + 8) + 24 * width, width + 8  # the copies, and their bases
     if backend.temporaries(False):  # The PyTorch backend upcasts the int8 operands again.
-        whole += 3 * number * int8.SEARCHED * classes
-        row += number * (width + int8.STRIP)
+        whole += 16 * int8.SAMPLED_ROWS * width + 3 * number * int8.SEARCHED * classes
+        row += number * (width + int8.STRIP + 24 * REFINED_TILES)
     return whole, row
 
 

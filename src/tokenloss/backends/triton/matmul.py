@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tokenloss.backends import protocol
 from tokenloss.backends.protocol import Block, Int8Operands, LogitsSource, TokenInputs, filled
+from tokenloss.backends.triton.estimates import dequantize, exponents_of, scaling_of, with_places
 from tokenloss.backends.triton.launch import launch, remembering
 from tokenloss.backends.triton.numerics import (
     INF,
@@ -22,7 +23,7 @@ from tokenloss.backends.triton.numerics import (
     finite_gap,
     narrow,
 )
-from tokenloss.backends.triton.tiling import Tiling, load_tile, matrix_for, store_tile
+from tokenloss.backends.triton.tiling import Tiling, load_tile, matrix_for, store_tile, variant_of
 from tokenloss.backends.triton.views import TILE, BlockView, offset_base, pack_offsets, squash
 
 
@@ -62,19 +63,19 @@ def prepare(
 ) -> Callable[..., None]:
     """A call that fills `block` and `partials`; with `redo`, only for the rows in `span`."""
     left, right = head.inputs, filled(head.weight)
-    if quantized is not None:  # Twice the columns take the same bytes.
+    if quantized is not None:
         left, right = quantized.inputs.integers, quantized.weight.integers
-        tiling = tiling._replace(depth=2 * tiling.depth)
     (tokens, width), tile = left.shape, protocol.TILE
+    options = head.bias, head.softcap, head.u, token_inputs.temperature
+    outputs = view.tops, partials.moments, partials.totals, partials.weighted
+    has_extras = any(x is not None for x in (*options, *outputs))
+    tiling = variant_of(tiling, width, rank_of(head), quantized is not None, has_extras)
     inputs = matrix_for(tiling, left, width, [tiling.rows, tiling.depth])
     weight = matrix_for(tiling, right, width, [tiling.tiles * tile, tiling.depth])
     out = None
     if block.format != "unstored":
         out = matrix_for(tiling, block.values, block.classes, [tiling.rows, tile])
     jobs = -(-tokens // tiling.rows) * -(-block.classes // (tiling.tiles * tile))
-    options = head.bias, head.softcap, head.u, token_inputs.temperature, quantized
-    outputs = view.tops, partials.moments, partials.totals, partials.weighted
-    is_plain = all(x is None for x in (*options, *outputs))
     operands = (
         inputs,
         weight,
@@ -89,9 +90,11 @@ def prepare(
     )
 
     def run(redo: bool = False, launch: Callable[..., None] = launch) -> None:
+        # A redo usually has nothing to do, and even an idle program takes time to start.
+        programs = min(jobs, tiling.programs) if tiling.is_persistent or redo else jobs
         launch(
             _matmul,
-            min(jobs, tiling.programs),
+            programs,
             *operands,
             span,
             block.row_limit,
@@ -106,7 +109,8 @@ def prepare(
             DEPTH=tiling.depth,
             GROUP=tiling.group * (2 if width <= 1024 else 1),  # narrow rows leave room in L2
             HAS_TMA=tiling.has_tma,
-            num_warps=tiling.warps if is_plain else tiling.warps_for_extras,
+            ONE_PIPELINE=tiling.is_one_pipeline,
+            num_warps=tiling.warps,
             num_stages=tiling.stages if head.u is None else _stages_beside_low_rank(width, tiling),
             enable_fp_fusion=False,  # so that every variant rounds alike
         )
@@ -140,6 +144,7 @@ def _matmul(
     DEPTH: tl.constexpr,
     GROUP: tl.constexpr,
     HAS_TMA: tl.constexpr,
+    ONE_PIPELINE: tl.constexpr,
 ):
     begin, end = 0, tokens
     if span is not None:
@@ -150,13 +155,14 @@ def _matmul(
     begin = begin // ROWS
     down, across = tl.maximum(tl.cdiv(end, ROWS) - begin, 0), tl.cdiv(view.classes, TILES * TILE)
 
-    # With TMA the two loops are one pipeline, so a job's tiles load during the last job's epilogue.
+    # Outside one pipeline, a TMA store that is not staged can reuse the operands' shared memory.
     for job in tl.range(
         tl.program_id(0),
         down * across,
         tl.num_programs(0),
-        flatten=HAS_TMA,
-        disable_licm=not HAS_TMA,
+        num_stages=1 if HAS_TMA and not ONE_PIPELINE else None,
+        flatten=ONE_PIPELINE,
+        disable_licm=not ONE_PIPELINE,
     ):
         group = job // (GROUP * across) * GROUP
         height, place = tl.minimum(down - group, GROUP), job % (GROUP * across)
@@ -164,6 +170,10 @@ def _matmul(
 
         total = tl.zeros((ROWS, TILES * TILE), tl.float32 if quantized is None else tl.int32)
         row = top_row + tl.arange(0, ROWS)
+        columns = left + tl.arange(0, TILES * TILE)
+        # These load during the product. But one pipeline would keep a copy for each stage.
+        if quantized is not None and not ONE_PIPELINE:
+            scaling = scaling_of(quantized, row, tokens, columns, view.classes)
         if RANK and quantized is None:
             total = _add_low_rank(total, u, b, row, tokens, left, view.classes, RANK)
         for depth in range(0, WIDTH, DEPTH):
@@ -172,14 +182,16 @@ def _matmul(
                 weight, left, depth, view.classes, WIDTH, (TILES * TILE, DEPTH), HAS_TMA
             )
             total = dot(hidden, rows.T, total)
-        if quantized is not None:
-            total = _dequantize(total, quantized, row, tokens, left, view.classes)
-            if RANK:
-                total = _add_low_rank(total, u, b, row, tokens, left, view.classes, RANK)
 
         row_offset, target, inv_temperature = _row_inputs(
             view, token_inputs, row_offsets, row, tokens
         )
+        if quantized is not None:
+            if ONE_PIPELINE:
+                scaling = scaling_of(quantized, row, tokens, columns, view.classes)
+            total = dequantize(total, scaling)
+            if RANK:
+                total = _add_low_rank(total, u, b, row, tokens, left, view.classes, RANK)
         holds_targets = False
         if token_inputs.target is not None:
             holds_targets = (
@@ -204,25 +216,6 @@ def _matmul(
             _epilogue(halves[1], left + TILE, out, row_offsets, shared, FORMAT, RAGGED, HAS_TMA)
         else:
             _epilogue(total, left, out, row_offsets, shared, FORMAT, RAGGED, HAS_TMA)
-
-
-@triton.jit
-def _dequantize(total, quantized, row, tokens, left, classes):
-    inputs, weight = quantized
-    row = tl.minimum(row, tokens - 1)[:, None]
-    columns = tl.minimum(left + tl.arange(0, total.shape[1]), classes - 1)[None, :]
-    logits = total.to(tl.float32) * tl.load(inputs.scales + row)
-    logits = tl.fma(logits, tl.load(weight.scales + columns), tl.load(weight.terms + columns))
-    return logits + tl.load(inputs.terms + row)
-
-
-@triton.jit
-def _with_places(view, logits, places):
-    """Each logit with its place in its lowest bits, so that a tile's top also names its class."""
-    marked = ((logits.to(tl.int32, bitcast=True) & -TILE) | places).to(tl.float32, bitcast=True)
-    if view.bias is not None:  # Those bits would turn -inf into NaN.
-        marked = tl.where(logits == -INF, logits, marked)
-    return marked
 
 
 @triton.jit
@@ -309,7 +302,7 @@ def _epilogue(
         weights = tl.load(view.class_weight + left + places, inside, 0.0)
         tl.store(partials.weighted + at, tl.sum(logits * weights, 1), stored)
     if quantized is not None:
-        logits = _with_places(view, logits, places)
+        logits = with_places(view, logits, places)
     if RAGGED and left + TILE > view.classes:
         logits = _keep_only(logits, inside)
     if token_inputs.target is not None and holds_targets:
@@ -328,9 +321,10 @@ def _epilogue(
         store_tile(out, top_row, left, tokens, view.classes, offsets, HAS_TMA)
     if row_offsets is None:
         row_offset = finite_top
-    exponents = (
-        logits - row_offset[:, None]
-    ) * LOG2E  # one fma would leave a large offset's rounding
+    if quantized is not None and row_offsets is not None:
+        exponents = exponents_of(logits, row_offset[:, None])
+    else:  # One fma would leave a large offset's rounding.
+        exponents = (logits - row_offset[:, None]) * LOG2E
     masses = tl.exp2(exponents)
     if FORMAT == "exponentials":
         entries = masses

@@ -1,20 +1,21 @@
 """After an int8 matmul, swaps each row's best logits for exact ones, in the sums and the block."""
 
-import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
-from tokenloss.backends.int8 import exact_products
-from tokenloss.backends.protocol import (
-    REFINED_TILES,
-    TILE,
-    Block,
-    LogitsSource,
-    TokenInputs,
-    filled,
-)
-from tokenloss.backends.triton.dots import dots
-from tokenloss.backends.triton.matmul import Partials
-from tokenloss.backends.triton.numerics import LOG2E
+from tokenloss.backends import protocol
+from tokenloss.backends.protocol import Block, LogitsSource, TokenInputs, filled
+from tokenloss.backends.triton.estimates import exponents_of, place_of
+from tokenloss.backends.triton.launch import FUSING, remembering
+from tokenloss.backends.triton.matmul import Partials, rank_of
+from tokenloss.backends.triton.numerics import INF, LN2, LOWEST, exp, narrow, tanh
+from tokenloss.backends.triton.statistics import is_live
+from tokenloss.backends.triton.views import TILE, address, inv_temperature_of, view_of
+
+REFINED = tl.constexpr(protocol.REFINED_TILES)
+_COLUMNS, _WARPS = 256, 4  # One warp spans the columns that are read at a time.
+_NO_KEY = tl.constexpr(2**31 - 1)
 
 
 def refine(
@@ -25,47 +26,127 @@ def refine(
     row_offsets: Tensor | None,
 ) -> None:
     """`row_offsets` is None if there is no target, and each tile's sums are relative to its top."""
-    tops = filled(partials.tops)
-    old, tiles = tops.topk(min(REFINED_TILES, tops.shape[1]), sorted=False)
-    # The matmul has put each class's place in its tile into the low bits of its logit.
-    ids = (tiles * TILE + (old.view(torch.int32) & (TILE - 1))).clamp_(max=block.classes - 1)
-    capped = _capped(block, exact_products(head, ids, dots), ids)
-    new = capped if token_inputs.temperature is None else capped / token_inputs.temperature[:, None]
-    changes = old.isfinite()  # A tile may hold nothing but the target and forbidden classes.
-    if token_inputs.live is not None:
-        changes &= token_inputs.live[:, None]
-
-    def put(table: Tensor, columns: Tensor, values: Tensor) -> None:
-        table.scatter_(1, columns, values.to(table.dtype).where(changes, table.gather(1, columns)))
-
-    sums = filled(partials.sums).gather(1, tiles)
-    moments = None if partials.moments is None else partials.moments.gather(1, tiles)
-    if row_offsets is None:
-        drop = old - new
-        moments = None if moments is None else (moments + drop * sums) * drop.exp()
-        sums = sums * drop.exp()
-    else:
-        old_gap, new_gap = old - row_offsets[:, None], new - row_offsets[:, None]
-        # The old mass must round as it did in the matmul, or it would not cancel.
-        old_mass, new_mass = (old_gap * LOG2E.value).exp2(), new_gap.exp()
-        moments = None if moments is None else moments - old_mass * old_gap + new_mass * new_gap
-        sums = (sums - old_mass).clamp_(min=0) + new_mass
-    put(tops, tiles, new)
-    put(filled(partials.sums), tiles, sums)
-    if moments is not None:
-        put(filled(partials.moments), tiles, moments)
-
-    if block.format == "exponentials":
-        slope = 1 if block.softcap is None else 1 - (capped / block.softcap).square()
-        put(block.values, ids, new_mass * slope)
-    elif block.format == "offsets":  # From 4 up, `pack_offsets` gives the numbers another meaning.
-        put(block.values, ids, (block.values.gather(1, ids) + (new - old)).clamp_(max=3.99))
+    inputs, weight = head.inputs, filled(head.weight)
+    (tokens, width), tiles = inputs.shape, -(-block.classes // protocol.TILE)
+    _refine[(tokens,)](
+        inputs,
+        inputs.stride(0),
+        weight,
+        weight.stride(0),
+        head.u,
+        head.b,
+        view_of(block),
+        token_inputs,
+        partials,
+        row_offsets,
+        WIDTH=width,
+        RANK=rank_of(head),
+        FORMAT=block.format,
+        SLOTS=max(1 << (tiles - 1).bit_length(), protocol.REFINED_TILES),
+        COLUMNS=_COLUMNS,
+        num_warps=_WARPS,
+        **FUSING,
+    )
 
 
-def _capped(block: Block, products: Tensor, ids: Tensor) -> Tensor:
-    """The logits after the bias, the scale and the softcap."""
-    if block.bias is not None:
-        products += block.bias[ids]
-    if block.scale != 1:
-        products *= block.scale
-    return products if block.softcap is None else (products / block.softcap).tanh() * block.softcap
+@remembering
+@triton.jit
+def _refine(
+    inputs,
+    input_stride,
+    weight,
+    weight_stride,
+    u,
+    b,
+    view,
+    token_inputs,
+    partials,
+    row_offsets,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SLOTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    row = tl.program_id(0).to(tl.int64)
+    if is_live(token_inputs, row):
+        count = tl.cdiv(view.classes, TILE)
+        tiles = _best_tiles(partials.tops + row * count, count, SLOTS)
+        at = row * count + tiles
+        old = tl.load(partials.tops + at, tiles < count, -INF)
+        ids = tl.minimum(tiles * TILE + place_of(old), view.classes - 1).to(tl.int64)
+        changes = tl.abs(old) < INF  # A tile may hold nothing but the target and forbidden classes.
+
+        new = _products(inputs + row * input_stride, weight + ids * weight_stride, WIDTH, COLUMNS)
+        if RANK:
+            new += _products(u + row * RANK, b + ids * RANK, RANK, 32)
+        new, slope = _capped(view, new, ids)
+        new *= inv_temperature_of(token_inputs, row)
+
+        sums, moments = tl.load(partials.sums + at, changes, 0.0), 0.0
+        if partials.moments is not None:
+            moments = tl.load(partials.moments + at, changes, 0.0)
+        if row_offsets is None:
+            drop = old - new
+            sums, moments = sums * exp(drop), (moments + drop * sums) * exp(drop)
+        else:
+            row_offset = tl.load(row_offsets + row)
+            old_exponent, new_gap = exponents_of(old, row_offset), new - row_offset
+            old_mass, new_mass = tl.exp2(old_exponent), exp(new_gap)
+            sums = tl.where(sums < old_mass, 0.0, sums - old_mass) + new_mass  # keeps a NaN
+            moments = moments - old_mass * old_exponent * LN2 + new_mass * new_gap
+        if FORMAT == "exponentials":
+            entries = narrow(new_mass * slope, tl.bfloat16)
+        elif FORMAT == "offsets":  # From 4 up, `pack_offsets` gives the numbers another meaning.
+            entries = tl.load(address(view, row, ids), changes, 0.0).to(tl.float32) + (new - old)
+            entries = tl.where(entries > 3.99, 3.99, entries).to(tl.float16)
+
+        tl.debug_barrier()  # every thread has read the old numbers
+        tl.store(partials.tops + at, new, changes)
+        tl.store(partials.sums + at, sums, changes)
+        if partials.moments is not None:
+            tl.store(partials.moments + at, moments, changes)
+        if FORMAT != "unstored":
+            tl.store(address(view, row, ids), entries, changes)
+
+
+@triton.jit
+def _best_tiles(tops, count, SLOTS: tl.constexpr):
+    """The tiles with the largest tops. If too few are finite, some may be past `count`."""
+    slots = tl.arange(0, SLOTS)
+    found = tl.load(tops + slots, slots < count, -INF)
+    found = tl.where(tl.abs(found) < INF, found, LOWEST)
+    # Gaps are not negative, so their bits sort as they do. The slot makes each key unique.
+    gaps = tl.max(found) - found
+    keys = (gaps.to(tl.int32, bitcast=True) & -SLOTS) | slots
+    best, key = tl.zeros((REFINED,), tl.int32), -1
+    for turn in range(REFINED):
+        key = tl.min(tl.where(keys > key, keys, _NO_KEY))
+        best = tl.where(tl.arange(0, REFINED) == turn, key & (SLOTS - 1), best)
+    return best
+
+
+@triton.jit
+def _products(vector, rows, SIZE: tl.constexpr, STEP: tl.constexpr):
+    """The product of one vector with each of several. Both arguments point to first entries."""
+    total = tl.zeros((REFINED, STEP), tl.float32)
+    for start in range(0, SIZE, STEP):
+        columns = start + tl.arange(0, STEP)[None, :]
+        ours = tl.load(vector + columns, columns < SIZE, 0.0)
+        theirs = tl.load(rows[:, None] + columns, columns < SIZE, 0.0)
+        total += ours.to(tl.float32) * theirs.to(tl.float32)
+    return tl.sum(total, 1)
+
+
+@triton.jit
+def _capped(view, logits, ids):
+    """The logits after the bias, the scale and the softcap, and the softcap's slope."""
+    slope = 1.0
+    if view.bias is not None:
+        logits += tl.load(view.bias + ids).to(tl.float32)
+    if view.scale is not None:
+        logits *= view.scale
+    if view.softcap is not None:
+        squashed = tanh(logits / view.softcap)
+        logits, slope = squashed * view.softcap, 1 - squashed * squashed
+    return logits, slope

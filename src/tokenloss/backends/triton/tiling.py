@@ -17,29 +17,69 @@ class Card(NamedTuple):
 class Tiling(NamedTuple):
     """The fused matmul's sizes. They must not depend on the token count."""
 
-    programs: int  # each loops over many jobs
+    programs: int  # that run at once; each loops over many jobs
     tiles: int  # of classes, in one job
     depth: int  # columns of the operands in one step
     warps: int
     stages: int
     has_tma: bool  # whether the tensor memory accelerator moves the tiles
-    warps_for_extras: int = 8  # An adapter or a longer epilogue needs more registers.
     rows: int = 128
     group: int = 16  # row tiles that walk the classes together, to share the weight in L2
+    is_one_pipeline: bool = False  # whether a job's tiles load during the last job's epilogue
+    is_persistent: bool = True  # If not, each job gets a program of its own.
+    # The tilings that some calls take instead of this one.
+    for_int8: "Tiling | None" = None
+    for_narrow: "Tiling | None" = None  # for a width below `least_width`
+    for_extras: "Tiling | None" = None  # An adapter or a longer epilogue needs more registers.
+    least_width: int = 0
 
 
 def tiling_for(card: Card) -> Tiling | None:
     """None if the card should run a library matmul and the row kernels."""
     if card.generation >= 9 and card.shared_memory >= 227 * 1024:
-        # For Blackwell, Triton 3.6 fails to build some epilogues on half an accumulator.
-        tiles = 2 if card.generation == 9 else 1
-        return Tiling(card.cores, tiles, depth=64, warps=8, stages=4, has_tma=True)
-    if card.generation < 8:
-        return None
-    # Two programs share a core, so one can multiply while the other runs its epilogue. An RTX
-    # 5090 has a TMA, but its buffers would leave no room for the second program.
+        return _hopper(card) if card.generation == 9 else _blackwell(card)
+    return _without_tma(card) if card.generation >= 8 else None
+
+
+def variant_of(tiling: Tiling, width: int, rank: int, is_int8: bool, has_extras: bool) -> Tiling:
+    """The tiling that one call takes."""
+    if is_int8:
+        tiling = tiling.for_int8 or tiling
+    if width < tiling.least_width and not rank:  # An adapter is too much for a small program.
+        tiling = tiling.for_narrow or tiling
+    return (tiling.for_extras or tiling) if has_extras else tiling
+
+
+def _hopper(card: Card) -> Tiling:
+    usual = Tiling(card.cores, 2, 64, warps=8, stages=4, has_tma=True, is_one_pipeline=True)
+    # Triton waits for each int8 product before it starts the next. With two programs on a core,
+    # one multiplies during the other's waits and its epilogue, but they load a third more.
+    wide = Tiling(card.cores, 1, 128, warps=8, stages=4, has_tma=True, rows=256, group=8)
+    narrow = Tiling(2 * card.cores, 1, 128, warps=4, stages=3, has_tma=True, is_persistent=False)
+    return usual._replace(for_int8=wide._replace(for_narrow=narrow, least_width=2048))
+
+
+def _blackwell(card: Card) -> Tiling:
+    # Triton 3.6 fails to build some epilogues on half an accumulator, so a job is one tile.
+    usual = Tiling(card.cores, 1, 64, warps=8, stages=4, has_tma=True, is_one_pipeline=True)
+    return usual._replace(for_int8=usual._replace(depth=128))
+
+
+def _without_tma(card: Card) -> Tiling:
+    """An RTX 5090 has a TMA, but too little shared memory for its buffers."""
     depth, stages = (64, 3) if card.shared_memory >= 163 * 1024 else (32, 4)
-    return Tiling(2 * card.cores, 1, depth, warps=4, stages=stages, has_tma=False)
+
+    def small(depth: int) -> Tiling:
+        """Two programs share a core, so one can multiply while the other runs its epilogue."""
+        plain = Tiling(2 * card.cores, 1, depth, warps=4, stages=stages, has_tma=False)
+        return plain._replace(for_extras=plain._replace(warps=8))
+
+    # One large program loads less. But it has no register to spare, even for an unrolled loop.
+    large = Tiling(card.cores, 2, depth, warps=8, stages=stages, has_tma=False)
+    narrow = small(depth)
+    return large._replace(
+        for_int8=small(2 * depth), for_narrow=narrow, for_extras=narrow.for_extras, least_width=1024
+    )
 
 
 class Strided(NamedTuple):
