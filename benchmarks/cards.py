@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 from unittest import mock
 
+import torch
+
 from benchmarks import problems
 
 # Each card's generation, and the shared memory that it gives one program.
@@ -14,13 +16,14 @@ CARDS = {"a100": (8, 163 * 1024), "rtx4090": (8, 99 * 1024)}
 def tiled_as(name):
     from tokenloss.backends import triton as backend
 
-    usual = backend.project.project
-
-    def project(head, token_inputs, block, stats, measure, _, quantized=None):
-        card = backend.Card(backend.describe_card(head.inputs.device).cores, *CARDS[name])
-        usual(head, token_inputs, block, stats, measure, backend.tiling_for(card), quantized)
-
-    with mock.patch.object(backend.project, "project", project):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    tiling = backend.tiling_for(backend.Card(backend.describe_card(device).cores, *CARDS[name]))
+    # A property also overrides the tiling of the backends that exist already.
+    forced = property(lambda _: tiling, lambda self, own: vars(self).update(tiling=own))
+    with (
+        mock.patch.object(backend.TritonBackend, "tiling", forced, create=True),
+        mock.patch.object(backend.TritonShortCalls, "tiling", forced, create=True),
+    ):
         yield
 
 

@@ -94,6 +94,7 @@ def every_kernel():
     existing = tokenloss.dense(leaf(16, 16384), backend="triton")
 
     tokenloss.cross_entropy(head(), target).backward()
+    tokenloss.cross_entropy(head(width=1024), target).backward()
     tokenloss.cross_entropy(head(), target, z_loss=0.1).backward()
     gains = torch.zeros(16)
     policy = {"old_logprobs": gains, "ref_logprobs": gains, "token_weight": gains}

@@ -27,7 +27,8 @@ SPARSE_KERNELS = {
     "_take",
     "_gather",
 }
-FUSED_KERNELS = {"_matmul", "pick", "_guard", "_combine", "_fix_target_grad", "_quantize"}
+FUSED_KERNELS = {"_matmul", "pick", "_guard", "_combine", "_fix_target_grad"}
+INT8_KERNELS = {"_moments", "_balance", "_quantize", "_refine"}
 SHORT_KERNELS = {
     "_stage",
     "_stretch",
@@ -52,16 +53,16 @@ def build(card, *names):
 @pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_every_kernel_builds_and_fits(card):
     kernels = build(card)
-    fused = set() if card == "gfx942" else FUSED_KERNELS | SHORT_KERNELS
+    fused = set() if card == "gfx942" else FUSED_KERNELS | INT8_KERNELS | SHORT_KERNELS
     assert {kernel["name"] for kernel in kernels} == ROW_KERNELS | SPARSE_KERNELS | fused
     # A sum for each lane. With more, each tile goes through shared memory, at twice the work.
     assert max(kernel["shared"] for kernel in kernels if kernel["name"] == "_softmax") <= 512 * 8
 
 
 @pytest.mark.parametrize("card", ["sm_80", "sm_86", "sm_89", "sm_120"])
-def test_the_matmul_for_smaller_cards_leaves_room_for_two_programs(card):
+def test_the_matmul_for_smaller_cards_fits_without_spills(card):
     kernels = build(card, "_matmul")
-    assert kernels
-    assert all(2 * kernel["shared"] <= kernel["limit"] for kernel in kernels)
+    # One head is wide enough for a large program. The others leave room for two programs.
+    assert sum(2 * kernel["shared"] > kernel["limit"] for kernel in kernels) == 1 < len(kernels)
     # On sm_120, the variant with an adapter and every other option is a few registers short.
     assert sum(kernel["spilled"] > 0 for kernel in kernels) <= (card == "sm_120")

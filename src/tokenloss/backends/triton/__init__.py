@@ -71,11 +71,11 @@ class TritonBackend:
 
     def __init__(self, device: torch.device) -> None:
         card = describe_card(device)
-        self.tiling = tiling_for(card)
+        self.tiling = tiling = tiling_for(card)
         self.scale_rows = partial(scale.scale_rows, cores=card.cores)
-        if self.tiling is not None:
-            self.short = TritonShortCalls(device, card, self.tiling)
-        self.has_short_calls = self.tiling is not None
+        self.has_short_calls = tiling is not None
+        if tiling is not None:
+            self.short = TritonShortCalls(device, card, tiling)
 
     def project(
         self,
