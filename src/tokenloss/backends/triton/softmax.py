@@ -11,6 +11,7 @@ from tokenloss.backends.protocol import Block, HardTerm, Stats, TokenInputs, fil
 from tokenloss.backends.triton.launch import remembering
 from tokenloss.backends.triton.measure import measure_row
 from tokenloss.backends.triton.numerics import INF, exp, expm1, narrow
+from tokenloss.backends.triton.one_read import can_read_once, read_once
 from tokenloss.backends.triton.statistics import blank, get, is_live
 from tokenloss.backends.triton.tile_grad import add_hard, hard_arguments, hard_row, smooth_part
 from tokenloss.backends.triton.unaligned import body_of, can_split, rim_of
@@ -55,10 +56,13 @@ def softmax(
         bits = _bitmap(token_inputs.ids - block.vocab_start, block.classes) if measure else None
         ids = _Ids(token_inputs.ids.shape[1], bits, None if bits is None else bits.shape[1])
     view, out_view, layout, split = view_of(block), out and view_of(out), ONE_READ, False
-    if measure and out_view is not None:
+    if measure and stat_grads is not None and out_view is not None:
         layout = LONG_ROW if block.classes * block.values.element_size() > 112 * 1024 else SHORT_ROW
         # Without a logsumexp, the caller reports no statistic whose bits must repeat.
         is_plain = token_inputs.target is not None and stats.logsumexp is None
+        if is_plain and hard is None and can_read_once(view, out_view, stats):
+            read_once(view, token_inputs, stats, stat_grads, out_view)
+            return
         split = is_plain and can_split(view, out_view)
     _softmax[(filled(stats.row_offset).shape[0],)](
         view,
