@@ -9,6 +9,7 @@ import torch
 import reference
 import tokenloss
 from reference import HERE, check, make
+from tokenloss.engine import fused_selection
 
 pytestmark = pytest.mark.gpu
 
@@ -29,6 +30,11 @@ def test_int8():
 
 def test_odd_rows_in_one_kernel():
     problem = make(HERE, "dense", **RAGGED)
+    check(tokenloss.cross_entropy, reference.cross_entropy, problem, problem.ignoring())
+
+
+def test_long_rows_in_parts():
+    problem = make(HERE, "dense", **RAGGED | {"classes": 16_400}, vocab_size=16_391)
     check(tokenloss.cross_entropy, reference.cross_entropy, problem, problem.ignoring())
 
 
@@ -64,6 +70,13 @@ def test_sampled_gradients():
     problem = make(HERE, bias=True, rank=5, grad_samples=100, skip_masked=False, **RAGGED)
     found = reference.run(tokenloss.cross_entropy, problem, problem.ignoring(), label_smoothing=0.1)
     assert all(result.isfinite().all() for result in found.values())
+
+
+def test_choices_from_the_fused_matmul(monkeypatch):
+    monkeypatch.setattr(fused_selection, "FEWEST_LOGITS", 0)
+    logits = make(HERE, **RAGGED).lazy()
+    with torch.no_grad():
+        assert (tokenloss.sample(logits)[1] <= tokenloss.top_k(logits, 1).logprobs[..., 0]).all()
 
 
 def test_a_draw():

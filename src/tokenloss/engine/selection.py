@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenloss import parallel
 from tokenloss.backends.protocol import Block, Stats, TokenInputs, filled, precise
 from tokenloss.backends.torch import TorchBackend, finished_logits
+from tokenloss.engine import fused_selection
 from tokenloss.engine.blocks import take_block
 from tokenloss.engine.chunking import cut
 from tokenloss.engine.chunks import logits_of
@@ -50,10 +51,12 @@ def _draw(spec: LossSpec, generator: torch.Generator | None) -> tuple[Tensor, Te
         parallel.fill_massless(stats)
         drawn.zero_()
     with on_device(drawn):
-        for tokens, block, token_inputs in _blocks(spec, in_strips=backend.temporaries(False) > 0):
-            backend.draw(
-                block, token_inputs._replace(target=drawn[tokens]), take(stats, tokens), generator
-            )
+        if rows := fused_selection.rows_to_draw(spec, backend):
+            fused_selection.draw(spec, backend, rows, drawn, stats, generator)
+        else:
+            for tokens, block, token_inputs in _blocks(spec, backend.temporaries(False) > 0):
+                token_inputs = token_inputs._replace(target=drawn[tokens])
+                backend.draw(block, token_inputs, take(stats, tokens), generator)
     if student.shard is None:
         return drawn, filled(stats.logprob)
     noise = torch.empty_like(filled(stats.logprob)).exponential_(generator=generator)
@@ -63,15 +66,19 @@ def _draw(spec: LossSpec, generator: torch.Generator | None) -> tuple[Tensor, Te
 
 @torch.no_grad()
 def _largest(spec: LossSpec, count: int) -> tuple[Tensor, Tensor]:
-    backend_for(spec)  # a named backend that cannot run raises, though PyTorch does the work
+    backend = backend_for(spec)
     ids, logprobs = _empty_choices(spec, count)
     shard, here = spec.student.shard, min(count, spec.student.classes)
     ids[:, here:], logprobs[:, here:] = -1, -math.inf
     stats = empty_stats(spec, spec.columns, spec.tokens)
-    for tokens, block, token_inputs in _blocks(spec, in_strips=True):
-        TorchBackend().softmax_stats(block, token_inputs, take(stats, tokens))
-        logprobs[tokens, :here], columns = finished_logits(block, token_inputs).topk(here)
-        ids[tokens, :here] = columns + block.vocab_start
+    if rows := fused_selection.rows_to_rank(spec, backend, count):
+        with on_device(ids):
+            fused_selection.largest(spec, backend, rows, ids, logprobs, stats)
+    else:
+        for tokens, block, token_inputs in _blocks(spec, in_strips=True):
+            TorchBackend().softmax_stats(block, token_inputs, take(stats, tokens))
+            logprobs[tokens, :here], columns = finished_logits(block, token_inputs).topk(here)
+            ids[tokens, :here] = columns + block.vocab_start
     if shard is not None:
         if not here:
             parallel.fill_massless(stats)

@@ -22,45 +22,70 @@ from tokenloss.backends.triton.views import (
     view_of,
 )
 
+# Lines and lanes. A measured row is read only once, so it need not stay in the cache.
+FRESH_ROW, MEASURED_ROW = (64, 512), (16, 128)
+
 
 def draw(
     block: Block, token_inputs: TokenInputs, stats: Stats, generator: torch.Generator | None
 ) -> None:
+    """See `Backend.draw`. Of a measured block's statistics, only the logprob is still to fill."""
     seed = torch.randint(2**62, (1,), generator=generator, device=block.values.device)
     view = view_of(block)
-    options = launch_options(view, 64, 512)
+    options = launch_options(view, *(MEASURED_ROW if block.measured else FRESH_ROW))
     steps = triton.next_power_of_2(-(-block.classes // (options["LINES"] * protocol.TILE)))
     _draw[(len(filled(token_inputs.target)),)](
-        view, token_inputs, stats, seed, STEPS=steps, **options
+        view, token_inputs, stats, seed, MEASURED=block.measured, STEPS=steps, **options
     )
 
 
 @remembering
 @triton.jit
 def _draw(
-    view, token_inputs, stats, seed, LINES: tl.constexpr, LANES: tl.constexpr, STEPS: tl.constexpr
+    view,
+    token_inputs,
+    stats,
+    seed,
+    MEASURED: tl.constexpr,
+    LINES: tl.constexpr,
+    LANES: tl.constexpr,
+    STEPS: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
     inv_temperature, key = inv_temperature_of(token_inputs, row), tl.load(seed)
     masses, top = tl.zeros((LINES, TILE), tl.float32), tl.full((), LOWEST, tl.float32)
-    for step in range(tl.cdiv(view.classes, LINES * TILE)):
-        columns, _ = tile_at(step, LINES)
-        logits = _read(view, row, columns, inv_temperature)
-        new_top = tl.maximum(top, tl.max(logits))
-        masses, top = masses * exp(top - new_top) + exp(logits - new_top), new_top
+    if MEASURED:
+        top = tl.load(stats.row_offset + row)
+    # Small tiles need little noise, and unrolling still keeps several loads in flight.
+    for step in tl.range(
+        tl.cdiv(view.classes, LINES * TILE), loop_unroll_factor=4 if MEASURED else 1
+    ):
+        columns, lines = tile_at(step, LINES)
+        logits = _read(view, row, columns, lines, inv_temperature)
+        if not MEASURED:
+            new_top = tl.maximum(top, tl.max(logits))
+            masses, top = masses * exp(top - new_top), new_top
+        masses += exp(logits - top)
     places, _ = tile_at(0, LINES)
     place = _choose(masses, places, key, 0)
 
     columns = place + tl.arange(0, STEPS) * (LINES * TILE)
-    column = _choose(exp(_read(view, row, columns, inv_temperature) - top), columns, key, 1)
-    tl.store(token_inputs.target + row, view.vocab_start + tl.minimum(column, view.classes - 1))
-    tl.debug_barrier()
-    measure_row(view, view, None, token_inputs, stats, row, inv_temperature, None, LINES, LANES, 0)
+    stacked = _read(view, row, columns, columns // TILE, inv_temperature)
+    column = tl.minimum(_choose(exp(stacked - top), columns, key, 1), view.classes - 1)
+    tl.store(token_inputs.target + row, view.vocab_start + column)
+    if MEASURED:
+        picked = read_logits(view, row, column, column // TILE, inv_temperature, "")
+        tl.store(stats.logprob + row, (picked - top) - tl.load(stats.log_total + row))
+    else:
+        tl.debug_barrier()
+        measure_row(
+            view, view, None, token_inputs, stats, row, inv_temperature, None, LINES, LANES, 0
+        )
 
 
 @triton.jit
-def _read(view, row, columns, inv_temperature):
-    logits = read_logits(view, row, columns, columns // TILE, inv_temperature, "")
+def _read(view, row, columns, lines, inv_temperature):
+    logits = read_logits(view, row, columns, lines, inv_temperature, "")
     return tl.where(columns < view.classes, logits, -INF)
 
 
