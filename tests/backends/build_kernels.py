@@ -105,6 +105,7 @@ def every_kernel():
         adapted = head(width=width, low_rank=(leaf(16, rank), leaf(16384, rank)))
         tokenloss.cross_entropy(adapted, target).backward()
     tokenloss.cross_entropy(existing, target).backward()
+    tokenloss.cross_entropy(tokenloss.dense(leaf(16, 32000), backend="triton"), target).backward()
     masked = target.where(torch.arange(16) % 2 == 0, -100)
     options = {"normalizer": torch.tensor(3), "temperature": 0.7}
     tokenloss.cross_entropy(head(), masked, **options).backward()
@@ -135,6 +136,8 @@ def every_kernel():
     tokenloss.distillation_loss(head(), cached, target, temperature=2.0).backward()
     with torch.no_grad():
         tokenloss.sample(existing)
+        with mock.patch("tokenloss.engine.fused_selection.FEWEST_LOGITS", 0):
+            tokenloss.sample(head())
 
 
 def spilled_bytes(kernel):

@@ -53,7 +53,9 @@ def build(card, *names):
 @pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_every_kernel_builds_and_fits(card):
     kernels = build(card)
-    fused = set() if card == "gfx942" else FUSED_KERNELS | INT8_KERNELS | SHORT_KERNELS
+    fused = (
+        set() if card == "gfx942" else FUSED_KERNELS | INT8_KERNELS | SHORT_KERNELS | {"_read_once"}
+    )
     assert {kernel["name"] for kernel in kernels} == ROW_KERNELS | SPARSE_KERNELS | fused
     # A sum for each lane. With more, each tile goes through shared memory, at twice the work.
     assert max(kernel["shared"] for kernel in kernels if kernel["name"] == "_softmax") <= 512 * 8

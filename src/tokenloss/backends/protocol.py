@@ -406,7 +406,10 @@ class Backend(Protocol):
         stats: Stats,
         generator: torch.Generator | None,
     ) -> None:
-        """Fill `token_inputs.target` with a draw from each row's softmax, and then `stats`."""
+        """Fill `token_inputs.target` with a draw from each row's softmax, and then `stats`.
+
+        Of a measured block's statistics, only the logprob is filled.
+        """
 
     def sparsify(self, block: Block, token_inputs: TokenInputs, out: Sparse) -> None:
         """Fill `out` with an unbiased sample of the block's values, less the target's."""
