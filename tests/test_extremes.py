@@ -110,7 +110,7 @@ def test_a_streamed_loss_refuses_to_read_an_inference_teacher_again():
 
 def test_the_copy_of_an_inference_teacher_counts_against_the_budget():
     with torch.inference_mode():
-        teacher = torch.zeros(512, 2048)  # 4 MiB
+        teacher = torch.zeros(512, 2048, device=HERE.device)  # 4 MiB
     student = make(HERE, tokens=(512,), classes=2048, memory_budget="2MiB").lazy()
     assert tl.kl_divergence(student, teacher) > 0  # streamed, with no copy
     with pytest.raises(ValueError, match="memory_budget"):
@@ -175,7 +175,8 @@ def test_the_default_dtype_changes_no_bit(place, name, dtype):
 @pytest.mark.parametrize("frozen", [("weight",), ()], ids=["frozen", "trained"])
 @pytest.mark.parametrize("entries", [(100, 0), (3000, -3000)], ids=str)
 def test_large_soft_targets_on_an_fp16_head(place, frozen, entries):
-    problem = make(place, dtype=FP16, kind="flat", frozen=frozen, skip_masked=bool(frozen))
+    options = {"frozen": frozen, "skip_masked": bool(frozen), "seed": 1}
+    problem = make(place, dtype=FP16, kind="flat", **options)
     probs, mask = problem.uniform(0, 0.01, shape=(*problem.target.shape, 301)), problem.mask()
     probs[..., 7], probs[..., 200] = entries
     probs[~mask] = 1e30

@@ -80,6 +80,8 @@ def test_lazy_logits(place):
 
 
 def test_the_error_on_realistic_logits(place):
+    if place.backend == "torch":  # On a GPU its bf16 gradient errs by 4e-3 even without int8.
+        place = place._replace(device="cpu")
     tokens, classes = (4, 1000) if interpreted(place) else (200, 20_000)
     torch.manual_seed(0)
     hidden, weight, target = realistic_head(

@@ -3,12 +3,15 @@
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest tests/test_kernel_bounds.py
 """
 
+import math
+
 import pytest
 import torch
 
 import reference
 import tokenloss
 from reference import HERE, check, make
+from tokenloss.backends import choose_backend
 from tokenloss.engine import fused_selection
 
 pytestmark = pytest.mark.gpu
@@ -21,6 +24,27 @@ def test_the_fast_path_with_a_redo():
     problem = make(HERE, bias=True, rank=5, softcap=30.0, skip_masked=False, **RAGGED)
     arguments = tokenloss.cross_entropy, reference.cross_entropy, problem, problem.ignoring()
     check(*arguments, temperature=0.1, return_stats=("entropy", "argmax"))
+
+
+@pytest.mark.parametrize("least_work", [0, math.inf], ids=["live tokens", "all tokens"])
+def test_a_short_call(monkeypatch, least_work):
+    problem = make(HERE, **RAGGED)
+    backend = choose_backend("auto", problem.target.device, (torch.bfloat16,))
+    if not backend.has_short_calls:
+        pytest.skip("short calls need the fused matmul")
+    monkeypatch.setattr(backend.short, "work_worth_skipping", least_work)
+    target = problem.ignoring()
+    check(tokenloss.cross_entropy, reference.cross_entropy, problem, target, temperature=0.1)
+    found = reference.run(tokenloss.policy_loss, problem, target, problem.uniform())
+    assert all(result.isfinite().all() for result in found.values())
+
+
+def test_a_support_with_its_dense_part(monkeypatch):
+    monkeypatch.setattr("tokenloss.backends.triton.popular.LEAST_TOKENS", 0)
+    problem = make(HERE, **RAGGED)
+    support = problem.uniform(-1.9, 9_001, shape=(3, 47, 37)).long()
+    found = reference.run(tokenloss.logprobs, problem, problem.ignoring(), support=support)
+    assert all(result.isfinite().all() for result in found.values())
 
 
 def test_int8():

@@ -29,7 +29,7 @@ def test_bases(every):
     torch.testing.assert_close(found, expected)
 
 
-@pytest.mark.parametrize("width", [8, 72, 1024, 2304, 8200])
+@pytest.mark.parametrize("width", [8, 72, 1024, 2304, 4096, 8192, 8200])
 def test_quantized_rows_keep_their_products(width):
     height = 1100 if HERE.device == "cuda" else 9
     inputs, weight = matrix(height, width, seed=0), matrix(height + 2, width, seed=1)

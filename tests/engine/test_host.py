@@ -57,6 +57,12 @@ class Kernel:
         return self.recorder.as_one(self.name, self.kernel[grid])
 
 
+def look_up_every_launch(monkeypatch, backend):
+    """A short call would remember its kernels, and go round the recorder's."""
+    launches = SimpleNamespace(is_known=False, run=backend.launch.launch, finish=lambda: None)
+    monkeypatch.setattr(backend.TritonShortCalls, "_find", lambda *_: launches)
+
+
 @pytest.fixture
 def events(monkeypatch):
     """Runs a loss's forward and backward as on a card, where no check reads a value."""
@@ -64,6 +70,7 @@ def events(monkeypatch):
     if backend.TritonBackend(torch.device(HERE.device)).tiling is None:
         pytest.skip("the counts are those of the fused matmul")
     recorder = Recorder()
+    look_up_every_launch(monkeypatch, backend)
     kernels = {
         "select": ["_select"],
         "project": ["_pick", "_guard", "_combine"],

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tokenloss as tl
-from engine.test_host import BF16, FORWARD, READ, TRITON, Kernel, Recorder
+from engine.test_host import BF16, FORWARD, READ, TRITON, Kernel, Recorder, look_up_every_launch
 from reference import HERE, make
 from schedules import general_path
 
@@ -37,6 +37,7 @@ WITH_DENSE_PART = [
 def launches(monkeypatch):
     """Runs a loss's forward and backward as on a card, where no check reads a value."""
     recorder = Recorder()
+    look_up_every_launch(monkeypatch, backend)
     for module, names in ((getattr(backend, x), y) for x, y in KERNELS.items()):
         for name in names:
             monkeypatch.setattr(module, name, Kernel(name, getattr(module, name), recorder))

@@ -1,10 +1,11 @@
 """TRL's trainers on tiny models. Each function takes the options of its config."""
 
-import datasets
+import pytest
 import transformers
-import trl
 
 from hf.models import DEVICE, VOCAB, build, moved
+
+datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
 
 
 def tokenizer():

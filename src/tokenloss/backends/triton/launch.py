@@ -99,16 +99,14 @@ def _driver() -> Any:
 
 def _describe(arguments: tuple) -> list:
     """All that Triton may compile a variant for, and more: numbers count by their values."""
-    described = list(arguments)
-    for place, argument in enumerate(arguments):
-        if argument is None or type(argument) is int:
-            continue
-        if isinstance(argument, Tensor):
-            described[place] = argument.dtype, argument.data_ptr() % 16
-        elif isinstance(argument, tuple):
-            described[place] = tuple(_describe(argument))
-        elif isinstance(argument, TensorDescriptor):
-            described[place] = argument.base.dtype, *argument.block_shape
-        else:
-            described[place] = type(argument), argument  # or 1.0 would pass for 1
-    return described
+    return [x if x is None or type(x) is int else _describe_one(x) for x in arguments]
+
+
+def _describe_one(argument: Any) -> tuple:
+    if isinstance(argument, tuple):
+        return tuple(_describe(argument))
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.data_ptr() % 16
+    if isinstance(argument, TensorDescriptor):
+        return argument.base.dtype, *argument.block_shape
+    return type(argument), argument  # or 1.0 would pass for 1

@@ -31,7 +31,7 @@ PART = 8192
 """The classes that one program holds."""
 
 # Warps and registers. With fp32, a softcap or padding, a thread has room for half as many classes.
-LEAN, ROOMY = (4, 96), (8, 80)
+LEAN, ROOMY = (4, 96), (8, 64)
 
 # Shorter rows are still in the cache for a second read. A warp reads 32 posts at once.
 _FEWEST_PARTS, _MOST_PARTS = 3, 32

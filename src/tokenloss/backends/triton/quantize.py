@@ -1,7 +1,5 @@
 """Turns a matrix into int8 in one read. `engine/int8.py` has the recipe."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,16 +14,8 @@ from tokenloss.backends.triton.numerics import dot, narrow
 ROTATED = tl.constexpr(protocol.ROTATED)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # Added to a small number, it leaves an int in the low bits.
 
-
-class Layout(NamedTuple):
-    entries: int = 4096  # in one step, unless a single row has more
-    warps: int = 4  # for so many entries
-    stages: int = 4
-    steps: int = 32  # the most for one program, which reads the basis only once
-
-
-LAYOUT = Layout()
-_MOST_STAGED = 8192  # Longer rows would not fit the shared memory of every card.
+_STEP, _LONG_STEP = 4096, 8192  # entries; longer steps would not fit every card's shared memory
+_MOST_STEPS = 32  # for one program, which reads the basis only once
 _ENOUGH_PROGRAMS = 512
 
 
@@ -33,9 +23,9 @@ def quantize(matrix: Tensor, basis: Int8Basis) -> Int8Rows:
     """See `Backend.quantize`."""
     (height, width), out = matrix.shape, empty_rows(matrix)
     columns = max(1 << (width - 1).bit_length(), protocol.ROTATED)
-    entries = max(LAYOUT.entries, columns)
+    entries = max(_STEP if columns < _STEP else _LONG_STEP, columns)
     rows = entries // columns
-    share = rows * min(height // (rows * _ENOUGH_PROGRAMS) + 1, LAYOUT.steps)
+    share = rows * min(height // (rows * _ENOUGH_PROGRAMS) + 1, _MOST_STEPS)
     _quantize[(-(-height // share),)](
         matrix,
         matrix.stride(0),
@@ -46,8 +36,8 @@ def quantize(matrix: Tensor, basis: Int8Basis) -> Int8Rows:
         WIDTH=width,
         ROWS=rows,
         COLUMNS=columns,
-        STAGES=LAYOUT.stages if entries <= _MOST_STAGED else 1,
-        num_warps=min(LAYOUT.warps * entries // LAYOUT.entries, 16),
+        STAGES=3 if entries <= _LONG_STEP else 1,
+        num_warps=4 if columns <= _STEP else 8,  # With 16, Triton 3.6 has got the rotation wrong.
         **FUSING,
     )
     return out

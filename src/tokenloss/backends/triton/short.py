@@ -82,8 +82,8 @@ class TritonShortCalls:
     weigh = staticmethod(objectives.weigh)
 
     def __init__(self, device: torch.device, card: Card, tiling: Tiling) -> None:
-        # About a millisecond of matmuls. Skipping costs the host a third of that, and a wait.
-        self.work_worth_skipping = card.cores * (8e8 if tiling.has_tma else 2e8)
+        # About 1.7 ms of matmuls. Skipping saves perhaps half, and costs the host nearly as much.
+        self.work_worth_skipping = card.cores * (1.4e9 if tiling.has_tma else 3.5e8)
         self._device, self.tiling = device.index, tiling
         self._launches: dict[tuple, Launches] = {}
 

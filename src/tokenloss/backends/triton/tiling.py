@@ -55,7 +55,7 @@ def _hopper(card: Card) -> Tiling:
     # Triton waits for each int8 product before it starts the next. With two programs on a core,
     # one multiplies during the other's waits and its epilogue, but they load a third more.
     wide = Tiling(card.cores, 1, 128, warps=8, stages=4, has_tma=True, rows=256, group=8)
-    narrow = Tiling(2 * card.cores, 1, 128, warps=4, stages=3, has_tma=True, is_persistent=False)
+    narrow = Tiling(2 * card.cores, 1, 128, 4, 3, has_tma=True, group=32, is_persistent=False)
     return usual._replace(for_int8=wide._replace(for_narrow=narrow, least_width=2048))
 
 
