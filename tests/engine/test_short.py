@@ -100,6 +100,25 @@ def test_the_labels_may_change_before_backward(short_calls, source):
     assert_identical(torch.autograd.grad(loss, leaves), before)
 
 
+def test_a_hook_that_rounds_saved_activations_spoils_nothing(short_calls):
+    problem = make(TRITON, dtype=BF16)
+    expected = run(tl.cross_entropy, problem, problem.ignoring())
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x.bfloat16().float() if x.dtype == torch.float32 else x, lambda x: x
+    ):
+        assert_identical(run(tl.cross_entropy, problem, problem.ignoring()), expected)
+
+
+def test_a_frozen_head_keeps_only_the_gradient(short_calls):
+    problem, saved = make(TRITON, frozen=("weight",)), []
+    with (
+        torch.autocast(HERE.device, BF16),
+        torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape), lambda x: x),
+    ):
+        tl.cross_entropy(problem.lazy(), problem.ignoring())
+    assert saved == [problem.tensors["hidden"].shape]
+
+
 def test_a_weight_that_changes_before_backward_is_refused(short_calls):
     problem = make(TRITON, dtype=BF16)
     loss = tl.cross_entropy(problem.lazy(), problem.target)
@@ -168,7 +187,7 @@ def test_calls_that_share_launches_may_differ_in_length_and_alignment(short_call
 
 
 def test_the_addresses_are_those_of_the_tensors():
-    memory = torch.empty(_starts(301)[-1], 48)
+    memory = torch.empty(_starts(301)[-1], 48, dtype=torch.int32)
     tensors, addresses = (_Table.of(memory, 301, as_addresses) for as_addresses in (False, True))
     assert [x.data_ptr() for x in tensors] == list(addresses)
     assert all(address % 16 == 0 for address in addresses)

@@ -101,3 +101,24 @@ def test_a_hook_that_changes_the_heads_adapter_is_honoured():
 def test_a_batch_that_is_no_dict():
     with pytest.raises(TypeError, match="batch must be a dict"):
         hf.verify(build(), batch()["input_ids"])
+
+
+def test_no_gradient_reaches_what_made_the_inputs():
+    model, inputs = build().train(), batch()
+    prompt = torch.nn.Parameter(torch.ones((), device=DEVICE))
+    embeddings = model.get_input_embeddings()(inputs.pop("input_ids")) * prompt
+    assert hf.verify(model, inputs | {"inputs_embeds": embeddings}).grad_error < 1e-5
+    assert prompt.grad is None
+
+
+def test_a_cache_in_the_batch_stays_as_it_was():
+    model, ids = build().train(), batch()["input_ids"]
+    with torch.no_grad():
+        cache = model(ids, use_cache=True).past_key_values
+    report = hf.verify(model, {"input_ids": ids, "labels": ids, "past_key_values": cache})
+    assert report.grad_error < 1e-5
+    assert cache.get_seq_length() == ids.shape[1]
+
+
+def test_it_leaves_out_int8():
+    assert hf.verify(hf.enable(build(), precision="int8"), batch()).grad_error < 1e-5

@@ -36,7 +36,8 @@ class Kept(NamedTuple):
 
     inputs: Tensor  # the hidden states in bf16, with zeros for the masked tokens
     exponentials: Tensor
-    table: Tensor  # all the small vectors, in one allocation
+    # All the small vectors. It is an integer tensor, so that no hook rounds it to save memory.
+    table: Tensor
     order: Tensor | None  # each row's token, if the live ones were put first
 
 

@@ -1,16 +1,18 @@
 """Short calls: the commonest losses, at sizes where the host's time outweighs the GPU's.
 
 The general path serves every option, which costs the host about two milliseconds. A short call has
-one block of logits and a fixed list of launches. Its forward keeps the block and never waits for
-the device. If forward skipped the masked tokens, backward reads their count.
+one block of logits and a fixed list of launches. Forward keeps the block and never waits for the
+device. If it skipped the masked tokens, backward reads their count. With a frozen head, forward
+does backward's work too, and keeps only the result.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from tokenloss.backends.protocol import LogitsSource, Sparse, Stats, TokenInputs
+from tokenloss.backends.protocol import LogitsSource, Sparse, Stats, TokenInputs, filled
 from tokenloss.backends.short import ClippedPolicy, Kept, Labels, ShortBackend
 from tokenloss.engine.accumulation import grad_to_add_into, leaf_node
 from tokenloss.engine.blocks import TokenRows, block_of, rows_of
@@ -46,11 +48,15 @@ def loss(
     if not any(needs_grad):
         return results
     node = leaf_node(source, options, needs_grad)
+    call = _Call(backend, source[2:], labels.temperature is not None, live, node)
+    value, *others = results
     if uniform is not None:
-        sampled = backend, head, kept, labels.temperature is not None, uniform, options, node
-        return _SampledLoss.apply((results[0], sampled), inputs, weight), *results[1:]
-    state = backend, head, kept, labels.temperature is not None, live, node
-    return _HeadLoss.apply((results[0], state), inputs, weight), *results[1:]
+        return _SampledLoss.apply((value, call, kept, uniform, options), inputs, weight), *others
+    if needs_grad[1]:
+        return _HeadLoss.apply((value, call, kept, head.weight), inputs, weight), *others
+    gradient = value.new_empty(inputs.shape)
+    call.fill_gradients(filled(head.weight), kept, value.new_ones(()), gradient, None, adds=False)
+    return _FrozenHeadLoss.apply((value, gradient), inputs), *others
 
 
 def _usable(weight: Tensor, classes: int) -> Tensor:
@@ -80,80 +86,117 @@ def _put_live_first(
     return live
 
 
+class _Call(NamedTuple):
+    """What backward needs, besides the tensors that autograd saves."""
+
+    backend: ShortBackend
+    settings: tuple  # the fields of a `LogitsSource` that follow the weight
+    has_temperature: bool
+    live: LiveTokens | None
+    leaf_node: Node | None
+
+    def fill_gradients(
+        self,
+        weight: Tensor,
+        kept: Kept,
+        upstream: Tensor,
+        d_inputs: Tensor | None,
+        d_weight: Tensor | None,
+        adds: bool,
+    ) -> None:
+        """With `adds`, it adds to `d_weight`. That may have more rows than the usable `weight`."""
+        live, classes = self.live, weight.shape[0]
+        if live is not None and live.is_pending:
+            live.wait()
+        count = None if live is None else live.count
+        if d_weight is not None and not adds and (count == 0 or classes < d_weight.shape[0]):
+            d_weight[0 if count == 0 else classes :] = 0
+        if count == 0:
+            if d_inputs is not None:
+                d_inputs.zero_()
+            return
+        head = LogitsSource(kept.inputs, _usable(weight, classes), *self.settings)
+        d_weight = None if d_weight is None else rows_of(d_weight, slice(0, classes))
+        with on_device(upstream):
+            self.backend.short.backward(
+                head, kept, self.has_temperature, count, upstream, d_inputs, d_weight, adds
+            )
+
+
+def _refuse_second_order() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(NO_SECOND_ORDER)
+
+
 class _HeadLoss(torch.autograd.Function):
     """Attaches a finished loss to the head's operands."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Tensor, tuple], inputs: Tensor, weight: Tensor) -> Tensor:
-        loss, (ctx.backend, head, kept, ctx.has_temperature, ctx.live, ctx.leaf_node) = call
-        ctx.save_for_backward(head.weight, *kept)
-        ctx.settings, ctx.leaves = head[2:], [(x.shape, x.dtype) for x in (inputs, weight)]
-        return loss
+    def forward(ctx: Any, state: tuple[Tensor, _Call, Kept, Tensor], *leaves: Tensor) -> Tensor:
+        value, ctx.call, kept, usable_weight = state
+        ctx.save_for_backward(usable_weight, *kept)
+        ctx.leaves = [(x.shape, x.dtype) for x in leaves]
+        return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple:
-        if torch.is_grad_enabled():
-            raise RuntimeError(NO_SECOND_ORDER)
-        weight, *tensors = ctx.saved_tensors
-        kept, live, classes = Kept(*tensors), ctx.live, weight.shape[0]
-        into = grad_to_add_into(ctx.leaf_node)
-        needed = ctx.needs_input_grad[1], ctx.needs_input_grad[2] and into is None
+        _refuse_second_order()
+        (weight, *kept), into = ctx.saved_tensors, grad_to_add_into(ctx.call.leaf_node)
+        needed = ctx.needs_input_grad[1], into is None
         d_inputs, d_weight = [
             weight.new_empty(shape, dtype=dtype) if is_needed else None
             for (shape, dtype), is_needed in zip(ctx.leaves, needed, strict=True)
         ]
-        if d_weight is not None and classes < d_weight.shape[0]:
-            d_weight[classes:] = 0
-        if live is not None and live.is_pending:
-            live.wait()
-        if live is not None and not live.count:
-            return None, *[x if x is None else x.zero_() for x in (d_inputs, d_weight)]
-
         total = d_weight if into is None else into
-        with on_device(upstream):
-            ctx.backend.short.backward(
-                LogitsSource(kept.inputs, _usable(weight, classes), *ctx.settings),
-                kept,
-                ctx.has_temperature,
-                None if live is None else live.count,
-                upstream,
-                d_inputs,
-                None if total is None else rows_of(total, slice(0, classes)),
-                adds=into is not None,
-            )
+        ctx.call.fill_gradients(weight, Kept(*kept), upstream, d_inputs, total, into is not None)
         return None, d_inputs, d_weight
 
 
-class _SampledLoss(torch.autograd.Function):
-    """The same with `grad_samples`. It keeps a sample of the block, and frees the block."""
+class _FrozenHeadLoss(torch.autograd.Function):
+    """The hidden states' gradient is far smaller than the block, so forward has made it already."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Tensor, tuple], *leaves: Tensor) -> Tensor:
-        loss, (ctx.backend, head, kept, ctx.has_temperature, uniform, options, ctx.leaf_node) = call
-        samples = empty_samples(LossSpec(head, options, TokenInputs(), ()), uniform.shape[0])
-        block = block_of(head, "exponentials", kept.exponentials, slice(0, head.classes))
-        token_inputs, _, _ = ctx.backend.short.unpack(head, kept.table, ctx.has_temperature)
-        with on_device(loss):
-            ctx.backend.sparsify(block, token_inputs._replace(uniform=uniform), samples)
-        ctx.save_for_backward(*leaves, head.weight, kept.inputs, kept.table, *samples)
-        ctx.settings = head[2:]
-        return loss
+    def forward(ctx: Any, state: tuple[Tensor, Tensor], inputs: Tensor) -> Tensor:
+        value, gradient = state
+        ctx.save_for_backward(gradient)
+        return value
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple:
-        if torch.is_grad_enabled():
-            raise RuntimeError(NO_SECOND_ORDER)
-        inputs, weight, usable, staged, table, columns, amounts = ctx.saved_tensors
-        tokens, source = columns.shape[0], LogitsSource(inputs, weight, *ctx.settings)
-        head = LogitsSource(rows_of(staged, slice(0, tokens)), usable, *ctx.settings)
-        token_inputs, stats, dlogprob = ctx.backend.short.unpack(head, table, ctx.has_temperature)
+        _refuse_second_order()
+        return None, ctx.saved_tensors[0] * upstream
+
+
+class _SampledLoss(torch.autograd.Function):
+    """With `grad_samples`, forward keeps a sample of the block and frees the block."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, state: tuple[Tensor, _Call, Kept, Tensor, Options], *leaves: Tensor
+    ) -> Tensor:
+        value, ctx.call, kept, uniform, options = state
+        backend, source = ctx.call.backend, LogitsSource(leaves[0], leaves[1], *ctx.call.settings)
+        samples = empty_samples(LossSpec(source, options, TokenInputs(), ()), uniform.shape[0])
+        block = block_of(source, "exponentials", kept.exponentials, slice(0, source.classes))
+        token_inputs, _, _ = backend.short.unpack(source, kept.table, ctx.call.has_temperature)
+        with on_device(value):
+            backend.sparsify(block, token_inputs._replace(uniform=uniform), samples)
+        ctx.save_for_backward(*leaves, kept.inputs, kept.table, *samples)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple:
+        _refuse_second_order()
+        (inputs, weight, staged, table, *samples), call = ctx.saved_tensors, ctx.call
+        source, tokens = LogitsSource(inputs, weight, *call.settings), samples[0].shape[0]
+        operands = rows_of(staged, slice(0, tokens)), _usable(weight, source.classes)
+        head = LogitsSource(*operands, *call.settings)
+        token_inputs, stats, dlogprob = call.backend.short.unpack(head, table, call.has_temperature)
         needs_grad = *ctx.needs_input_grad[1:], False, False, False
         with on_device(upstream):
             known = head, token_inputs, stats, Stats(dlogprob * upstream)
-            products = ctx.backend.sampled_products(
-                Sparse(columns, amounts), "exponentials", *known
-            )
-            into = grad_to_add_into(ctx.leaf_node)
+            products = call.backend.sampled_products(Sparse(*samples), "exponentials", *known)
+            into = grad_to_add_into(call.leaf_node)
             found = SparseGradient(head, tokens, products).of_leaves(source, needs_grad, into)
         return None, *shaped_like(source, found)[:2]
 
@@ -175,8 +218,7 @@ class _DenseLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple:
-        if torch.is_grad_enabled():
-            raise RuntimeError(NO_SECOND_ORDER)
+        _refuse_second_order()
         logits, gradient, live, target, dlogprob = ctx.saved_tensors
         with on_device(logits):
             if ctx.is_spent:  # The first backward has scaled the gradient and given it away.

@@ -1,5 +1,6 @@
 """`verify`: one batch through the stock forward and through the fused one."""
 
+import copy
 import math
 import random
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from tokenloss.checks import describe
 from tokenloss.hf.models import disable, enable, state_of, unwrap
 from tokenloss.hf.state import State
+
+_INEXACT = "grad_samples", "precision"
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,8 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Report:
     """Runs `model(**batch)` forward and backward with and without fusion, and compares the two.
 
     The model need not be enabled, and may be in either mode. Its gradients, its buffers and the
-    random state are left as they were. The stock step needs its usual memory. `grad_samples` is
-    left out, since its noise would hide a fault.
+    random state are left as they were. The stock step needs its usual memory. `grad_samples` and
+    `precision` are left out, since their noise would hide a fault.
     """
     inner = unwrap(model)
     if not isinstance(batch, Mapping):
@@ -49,7 +52,7 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Report:
         raise ValueError(f"batch needs 'labels', for a loss, but has only {list(batch)}.")
     was_enabled = state_of(inner) is not None
     own = (inner if was_enabled else enable(inner))._tokenloss
-    options = {name: x for name, x in own.options.items() if name != "grad_samples"}
+    options = {name: x for name, x in own.options.items() if name not in _INEXACT}
     trial = State(False, False, False, options, own.labels_position, quiet=True)
     try:
         inner._tokenloss = None
@@ -67,7 +70,7 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Report:
 
 
 def _step(model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, list[Tensor | None]]:
-    inputs = {name: x.clone() if isinstance(x, Tensor) else x for name, x in batch.items()}
+    inputs = {name: _own(x) for name, x in batch.items()}
     with _restoring_model(model), _restoring_random_state(model), torch.enable_grad():
         output = model(**inputs)
         loss: Any = output[0] if isinstance(output, (tuple, list)) else output
@@ -75,6 +78,13 @@ def _step(model: nn.Module, batch: Mapping[str, Any]) -> tuple[Tensor, list[Tens
         if loss.requires_grad:
             loss.sum().backward()  # `autograd.grad` would fail under reentrant checkpointing.
         return loss.detach(), [_copy(parameter.grad) for parameter in model.parameters()]
+
+
+def _own(value: Any) -> Any:
+    """A step's own copy of an input. No gradient reaches the caller's, and no cache grows."""
+    if isinstance(value, Tensor):  # Reentrant checkpointing needs an input that has a gradient.
+        return value.detach().requires_grad_(value.requires_grad).clone()
+    return copy.deepcopy(value) if hasattr(value, "get_seq_length") else value
 
 
 def _copy(gradient: Tensor | None) -> Tensor | None:

@@ -50,13 +50,13 @@ class _Table(NamedTuple):
 
     @classmethod
     def of(cls, memory: Tensor, classes: int, as_addresses: bool) -> "_Table":
-        """`memory` is `[parts, room]` in fp32. A part takes one row of it, or several."""
+        """`memory` is `[parts, room]` in int32. A part takes one row of it, or several."""
         starts = _starts(classes)
         if as_addresses:
             address, step = memory.data_ptr(), 4 * memory.shape[1]
             return cls(*[address + start * step for start in starts[:-1]])
-        room = memory.shape[1]
-        target, live, span, *rest = memory.view(-1).tensor_split([x * room for x in starts[1:-1]])
+        cuts = [start * memory.shape[1] for start in starts[1:-1]]
+        target, live, span, *rest = memory.view(-1).view(torch.float32).tensor_split(cuts)
         return cls(target.view(torch.int64), live.view(torch.bool), span.view(torch.int32), *rest)
 
     def token_inputs(self, has_temperature: bool) -> TokenInputs:
@@ -102,7 +102,7 @@ class TritonShortCalls:
         staged = weight.new_empty(rows, width)
         values = weight.new_empty(rows, -(-classes // 64) * 64 if keeps else 0)
         parts = _starts(classes)[-1 if has_entropy else -2]
-        memory = weight.new_empty(parts, -(-rows // 16) * 16, dtype=torch.float32)
+        memory = weight.new_empty(parts, -(-rows // 16) * 16, dtype=torch.int32)
         block = _block(head, values, live_count)
         view = view_of(block)
 
@@ -164,7 +164,7 @@ class TritonShortCalls:
         if d_weight is not None:
             multiply(values.T, filled(scaled), d_weight, add=adds, square=256)
         if d_inputs is not None:
-            sums = memory.new_empty(rows, width)
+            sums = upstream.new_empty(rows, width)
             multiply(values, weight, sums, add=False, square=256)
             operands = sums, *factors, token_inputs, weight, classes, width
             run(_finish, d_inputs.numel() // width, *operands, order, d_inputs, **FUSING)
