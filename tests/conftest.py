@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from typing import NamedTuple
 
@@ -28,6 +29,30 @@ def schedule(request):
 
     with forcing(request.param):
         yield request.param
+
+
+@pytest.fixture(autouse=True, scope="session")
+def faster_interpreter():
+    """Triton's interpreter patches its language at every call of a device function.
+
+    That takes a quarter of its time. Once for each module in a launch is enough.
+    """
+    if HAS_GPU or importlib.util.find_spec("triton") is None:
+        return
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def launch_afresh(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -20,6 +20,7 @@ def run(out, *flags):
 @pytest.fixture(autouse=True)
 def single_calls(monkeypatch):
     monkeypatch.setattr("tokenloss._measure.ROUND_MS", 0)
+    monkeypatch.setattr(measure.gc, "collect", lambda: None)  # slow, with all of pytest in memory
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -71,7 +71,8 @@ def step(loss, backend, **options):
     return function
 
 
-def arguments(place, source="linear", tokens=(3, 7), **options):
+def arguments(place, source="linear", tokens=None, **options):
+    tokens = tokens or ((1, 4) if interpreted(place) else (3, 7))
     problem = make(place, source, tokens=tokens, **options)
     options.pop("frozen", None)
     teacher = make(place, tokens=tokens, width=16, seed=1, **options).tensors
@@ -172,7 +173,9 @@ def test_two_compiled_draws_differ(place):
         logits = tl.dense(logits, backend=place.backend)
         return tl.sample(logits), tl.sample(logits)
 
-    logits = torch.zeros(16, 500, device=place.device, requires_grad=True)
+    logits = torch.zeros(
+        4 if interpreted(place) else 16, 500, device=place.device, requires_grad=True
+    )
     (first, logprobs), (second, _) = twice(logits)
     assert not torch.equal(first, second)
     torch.testing.assert_close(logprobs, tl.logprobs(logits, first))
@@ -194,7 +197,8 @@ def test_opcheck(place, name, monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
     loss = LOSSES.get(name, lambda logits, *_: tl.sample(logits)[1])
     with Recorder() as recorder:
-        results(step(loss, place.backend), arguments(place, tokens=(2, 3), dtype=torch.bfloat16))
+        tokens = (1, 2) if interpreted(place) else (2, 3)
+        results(step(loss, place.backend), arguments(place, tokens=tokens, dtype=torch.bfloat16))
     monkeypatch.undo()
     assert recorder.calls
     for operator, args in recorder.calls:

@@ -61,7 +61,7 @@ def test_autocast_a_mask_and_a_normalizer_on_the_device(short_calls):
     )
 
 
-@pytest.mark.parametrize("live", [0, 1, 17, 33])
+@pytest.mark.parametrize("live", [0, 17] if HERE.device == "cpu" else [0, 1, 17, 33])
 def test_masked_tokens_and_padding_leave_no_trace(short_calls, live):
     """33 tokens take 34 rows."""
     problem = make(TRITON, dtype=BF16, tokens=(33,), classes=130, width=8)
@@ -163,7 +163,7 @@ def test_a_sampled_gradient_is_that_of_the_general_path(short_calls, autocast):
     """Both compute every token, so they give each the same random number."""
     head = {"grad_samples": 16, "skip_masked": False, "vocab_size": 120, "softcap": 9.0}
     dtype = torch.float32 if autocast else BF16
-    problem = make(TRITON, dtype=dtype, tokens=(3, 11), classes=130, width=8, **head)
+    problem = make(TRITON, dtype=dtype, classes=130, width=8, **head)
 
     def step():
         torch.manual_seed(0)
