@@ -12,7 +12,7 @@ TESTING := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 MALLOC_TRIM_THRESHOLD_=1000000000
 	MALLOC_MMAP_THRESHOLD_=1000000000
 
 test: $(READY)
-	$(TESTING) $(BIN)/python -m pytest -n 2 $(ARGS)
+	$(TESTING) $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 versions: $(READY)
 	$(TESTING) $(BIN)/python tests/versions.py $(ARGS)

@@ -32,27 +32,9 @@ def schedule(request):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def faster_interpreter():
-    """Triton's interpreter patches its language at every call of a device function.
-
-    That takes a quarter of its time. Once for each module in a launch is enough.
-    """
-    if HAS_GPU or importlib.util.find_spec("triton") is None:
-        return
-    from triton.runtime import interpreter
-
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched[function.__module__] = patch(function)
-        return patched[function.__module__]
-
-    def launch_afresh(self, *args, **kwargs):
-        patched.clear()
-        return launch(self, *args, **kwargs)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+def interpreter():
+    if not HAS_GPU and importlib.util.find_spec("triton"):
+        importlib.import_module("interpreter").adjust()
 
 
 @pytest.fixture(autouse=True, scope="session")
