@@ -12,6 +12,7 @@ import reference
 import tokenloss
 from reference import DTYPES, check, make
 from schedules import general_path
+from tokenloss.backends import choose_backend
 
 pytestmark = pytest.mark.gpu
 huge = pytest.mark.xdist_group("huge")
@@ -46,8 +47,11 @@ def test_cross_entropy(source, shape, dtype):
 @huge
 @pytest.mark.parametrize("short", [True, False], ids=["short", "general"])
 @pytest.mark.parametrize("share", [0.1, 0.6, 1.0])
-def test_a_micro_batch_that_skips_its_masked_tokens(short, share):
+def test_a_micro_batch_that_skips_its_masked_tokens(monkeypatch, short, share):
     problem = make(GPU, dtype=torch.bfloat16, **GPT2 | {"tokens": (7, 401)})
+    backend = choose_backend(GPU.backend, problem.target.device, (torch.bfloat16,))
+    if backend.has_short_calls:
+        monkeypatch.setattr(backend.short, "work_worth_skipping", 0)
     with contextlib.nullcontext() if short else general_path():
         check_loss(problem, mask=problem.uniform() < share)
 
