@@ -16,7 +16,7 @@ TOKENS_TO_KEEP = {
 
 
 def general_path():
-    """No call is a short one. A mock would keep each call's tensors, and cannot be compiled."""
+    """Switches short calls off. It uses a lambda, because Dynamo cannot trace a mock."""
     return mock.patch.object(plan, "short_backend", lambda *_: None)  # noqa: PT008
 
 

@@ -58,14 +58,13 @@ class Tokens:
             self.mask = self.mask != 0
         self._live = self.mask if target is None else None
         self.target: Tensor | None = None
-        self.ignore_index = ignore_index
         if target is not None:
-            self._set_target(names[1], target)
+            self._set_target(names[1], target, ignore_index)
         self.temperature = self.temperatures("temperature", temperature)
 
     @property
     def live(self) -> Tensor | None:
-        """Which tokens count, or None if all do. Made on demand, as a short call needs none."""
+        """Which tokens count, or None if all do. A short call never asks, and saves a launch."""
         if self._live is None and self.target is not None:
             kept = self.target != self.ignore_index
             self._live = kept if self.mask is None else self.mask & kept
@@ -212,11 +211,11 @@ class Tokens:
                 f"{self.source.vocab - 1}. {fix}"
             )
 
-    def _set_target(self, name: str, target: Tensor) -> None:
+    def _set_target(self, name: str, target: Tensor, ignore_index: int) -> None:
         check_integer(name, target, " For probabilities, use soft_cross_entropy.")
         if target.shape != self.shape:
             raise ValueError(self._mismatch(name, target))
-        self.ignore_index = ignore_index = check_int("ignore_index", self.ignore_index)
+        self.ignore_index = ignore_index = check_int("ignore_index", ignore_index)
         self.target = target = self.flat(name, target.long(), last=ignore_index)
         if can_read(target):
             fix = f"Mask such tokens, or give them the ignore_index, {ignore_index}."

@@ -10,7 +10,7 @@ from tokenloss.backends import int8
 
 pytest.importorskip("triton", minversion="3.6")
 
-from tokenloss.backends.triton import quantize
+from tokenloss.backends.triton import bases, quantize
 
 
 def matrix(rows, width, seed):
@@ -25,7 +25,7 @@ def test_bases(every):
     inputs, weight = matrix(1100, 40, seed=0), matrix(1300, 40, seed=1)
     inputs[1, 3], inputs[17, 4], inputs[:, 5], weight[3, 6] = math.nan, math.inf, math.nan, math.inf
     live = None if every is None else torch.arange(1, 1101, device=HERE.device) % every == 0
-    found, expected = (x.bases(inputs, live, weight) for x in (quantize, int8))
+    found, expected = (x.bases(inputs, live, weight) for x in (bases, int8))
     torch.testing.assert_close(found, expected)
 
 
@@ -33,10 +33,10 @@ def test_bases(every):
 def test_quantized_rows_keep_their_products(width):
     height = 1100 if HERE.device == "cuda" else 9
     inputs, weight = matrix(height, width, seed=0), matrix(height + 2, width, seed=1)
-    exact, bases = inputs.double() @ weight.double().T, int8.bases(inputs, None, weight)
+    exact, both = inputs.double() @ weight.double().T, int8.bases(inputs, None, weight)
 
     def error(backend):
-        left, right = map(backend.quantize, (inputs, weight), bases)
+        left, right = map(backend.quantize, (inputs, weight), both)
         products = left.integers.double() @ right.integers.double().T
         products = products * left.scales[:, None] * right.scales
         return (products + left.terms[:, None] + right.terms - exact).norm()

@@ -58,7 +58,7 @@ class Kernel:
 
 
 def look_up_every_launch(monkeypatch, backend):
-    """A short call would remember its kernels, and go round the recorder's."""
+    """Otherwise a short call would launch the kernels that it remembers, unseen by the recorder."""
     launches = SimpleNamespace(is_known=False, run=backend.launch.launch, finish=lambda: None)
     monkeypatch.setattr(backend.TritonShortCalls, "_find", lambda *_: launches)
 

@@ -1,7 +1,5 @@
 """The int8 matmul in plain PyTorch. It has the kernels' numerics, but not their speed."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -99,16 +97,15 @@ def project(
     target = None if token_inputs.target is None else token_inputs.target - block.vocab_start
     starts = range(0, len(logits), SEARCHED)
     ids = torch.cat([_best(block, slice(x, x + SEARCHED), target) for x in starts])
-    logits.scatter_(1, ids, exact_products(head, ids, dots))
+    logits.scatter_(1, ids, _exact_products(head, ids))
 
 
-def exact_products(head: LogitsSource, ids: Tensor, gather: Callable[..., Tensor]) -> Tensor:
+def _exact_products(head: LogitsSource, ids: Tensor) -> Tensor:
     """The raw logits of each row's classes `ids`: before the bias, the scale and the softcap."""
-    rows = torch.arange(len(ids), device=ids.device)
     room = STRIP * pair_bytes(head.inputs.shape[1], head.dtype)
-    products = gather(head.inputs, head.weight, rows, ids, head.dtype, room)
+    products = dots(head.inputs, filled(head.weight), None, ids, head.dtype, room)
     if head.u is not None:
-        products += gather(head.u, head.b, rows, ids, head.dtype, room)
+        products += dots(head.u, filled(head.b), None, ids, head.dtype, room)
     return products
 
 

@@ -52,12 +52,14 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool, square: int
     CPU without bf16 units that is also far faster than a bf16 matmul.
     """
     dtype = left.dtype
-    is_alike = right.dtype == dtype and (out.dtype == dtype or out.dtype == precise(dtype))
-    if is_alike and is_native(dtype, out.device):
-        if dtype != torch.float16:
-            return _multiply_natively(left, right, out, add)
-        with _without_fp16_sums():
-            return _multiply_natively(left, right, out, add)
+    if (
+        right.dtype == dtype
+        and out.dtype in (dtype, precise(dtype))
+        and is_native(dtype, out.device)
+    ):
+        with _without_fp16_sums() if dtype == torch.float16 else contextlib.nullcontext():
+            _multiply_natively(left, right, out, add)
+        return
 
     def cuts(size: int) -> list[slice]:
         return [slice(start, start + square) for start in range(0, size, square)]
@@ -70,7 +72,6 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool, square: int
             operands = left[rows, inner].to(dtype), right[inner, columns].to(dtype)
             torch.addmm(total, *operands, out=total)
         part.copy_(total)
-    return None
 
 
 def _multiply_natively(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
@@ -94,7 +95,6 @@ def _multiply_natively(left: Tensor, right: Tensor, out: Tensor, add: bool) -> N
 
 def _aligned_size(matrix: Tensor, axis: int) -> int:
     """Where to cut this axis, if its ragged end is all that keeps the matrix from being aligned."""
-    size = matrix.shape[axis]
-    if size % 8 == 0 or not matrix.is_cuda:
-        return 0
-    return size - size % 8 if matrix.stride(axis) == 1 and matrix.stride(1 - axis) % 8 == 0 else 0
+    size, strides = matrix.shape[axis], matrix.stride()
+    ragged = size % 8 and matrix.is_cuda and strides[axis] == 1 and strides[1 - axis] % 8 == 0
+    return size - size % 8 if ragged else 0

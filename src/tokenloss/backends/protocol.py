@@ -408,7 +408,7 @@ class Backend(Protocol):
     ) -> None:
         """Fill `token_inputs.target` with a draw from each row's softmax, and then `stats`.
 
-        Of a measured block's statistics, only the logprob is filled.
+        If the matmul has measured the block already, this fills only `stats.logprob`.
         """
 
     def sparsify(self, block: Block, token_inputs: TokenInputs, out: Sparse) -> None:
@@ -425,7 +425,7 @@ class Backend(Protocol):
     ) -> Tensor:
         """`out[i, k] = inputs[rows[i]] @ weight[ids[i, k]]`, or 0 where the id is not a row.
 
-        Without `rows`, list i is that of row i. The operands are rounded to `dtype`, as for a
+        If `rows` is None, `rows[i]` is i. The operands are rounded to `dtype`, as for a
         matmul. Temporaries take up to `room` bytes.
         """
 
@@ -443,8 +443,9 @@ class Backend(Protocol):
     ) -> SparseProducts:
         """G is the samples times their row's factor, and the target's entry.
 
-        The samples are of a block of exponentials, or for any other `format` of the logsumexp's
-        gradient. A masked token's row of any table must be 0.
+        If `format` is "exponentials", the samples were drawn from such a block. Otherwise they were
+        drawn from the logsumexp's gradient. In the matrices that G multiplies, a masked token's row
+        must be 0.
         """
 
     def listed_products(self, ids: Tensor, grads: Tensor, head: LogitsSource) -> SparseProducts:
@@ -480,3 +481,8 @@ def filled(field: Tensor | None) -> Tensor:
 def precise(dtype: torch.dtype) -> torch.dtype:
     """The dtype in which numbers of `dtype` are summed and reported."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def padded(classes: int) -> int:
+    """A block's stride. Matmuls and kernels are fast on aligned rows, whatever the vocabulary."""
+    return -(-classes // 64) * 64

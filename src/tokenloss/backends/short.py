@@ -36,7 +36,7 @@ class Kept(NamedTuple):
 
     inputs: Tensor  # the hidden states in bf16, with zeros for the masked tokens
     exponentials: Tensor
-    # All the small vectors. It is an integer tensor, so that no hook rounds it to save memory.
+    # All the small vectors. Its dtype is int32, so hooks that compress saved floats leave it alone.
     table: Tensor
     order: Tensor | None  # each row's token, if the live ones were put first
 
@@ -45,7 +45,7 @@ class ShortCalls(Protocol):
     """Whole losses in a fixed, short list of launches."""
 
     work_worth_skipping: float
-    """The tokens x width x classes from which leaving out the masked tokens repays its cost."""
+    """Masked tokens are skipped if tokens x width x classes is at least this."""
 
     def forward(
         self,

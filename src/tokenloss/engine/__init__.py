@@ -45,12 +45,8 @@ def short_loss(
     source: LogitsSource, options: Options, labels: Labels, policy: ClippedPolicy | None = None
 ) -> tuple[Tensor, ...] | None:
     """The results of `short.loss`, or None if this call must take the general path."""
-    backend = plan.short_backend(source, options, labels.target.shape[0])
+    backend = plan.short_backend(source, options, labels, policy)
     if backend is None:
-        return None
-    if source.weight is None and (policy is not None or labels.temperature is not None):
-        return None
-    if any(isinstance(x, Tensor) and x.requires_grad for x in (labels.divisor, *(policy or ()))):
         return None
     return uncompiled(short.loss)(backend, source, options, labels, policy)
 

@@ -17,7 +17,7 @@ from tokenloss.engine.accumulation import grad_to_add_into, leaf_node
 from tokenloss.engine.blocks import TokenRows
 from tokenloss.engine.live import spread
 from tokenloss.engine.packing import put_back, set_aside
-from tokenloss.engine.plain import NO_SECOND_ORDER, gradient_with_graph
+from tokenloss.engine.plain import gradient_with_graph, refuse_second_order
 from tokenloss.engine.plan import backend_for
 from tokenloss.engine.saved import Gradients, Saved, shaped_like
 from tokenloss.engine.spec import LossSpec, NeedsGrad, Reduction, mapped, take
@@ -115,8 +115,7 @@ class _Total(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple:
-        if torch.is_grad_enabled():
-            raise RuntimeError(NO_SECOND_ORDER)
+        refuse_second_order()
         record, tensors = ctx.record, ctx.saved_tensors
         if record.has_streamed:
             return None, upstream, *record.spend(tensors, upstream)

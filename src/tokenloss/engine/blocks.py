@@ -7,15 +7,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import TILE, Block, FormatName, LogitsSource, Stats, TokenInputs
+from tokenloss.backends.protocol import (
+    TILE,
+    Block,
+    FormatName,
+    LogitsSource,
+    Stats,
+    TokenInputs,
+    padded,
+)
 
 Positions = slice | Tensor
 """Some of a call's tokens: a run of them, or their flat indices."""
-
-
-def padded(classes: int) -> int:
-    """A block's stride. Matmuls and kernels are fast on aligned rows, whatever the vocabulary."""
-    return -(-classes // 64) * 64
 
 
 def rows_of(tensor: Tensor, rows: slice) -> Tensor:

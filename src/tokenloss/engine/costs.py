@@ -9,10 +9,10 @@ from tokenloss.backends.protocol import (
     Backend,
     LogitsSource,
     filled,
+    padded,
     precise,
 )
 from tokenloss.backends.sparse import GROUP
-from tokenloss.engine.blocks import padded
 from tokenloss.engine.chunking import CPU, GPU, Candidates, Costs, DeviceDefaults
 from tokenloss.engine.formats import Format
 from tokenloss.engine.int8 import uses_int8

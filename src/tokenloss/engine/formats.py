@@ -12,9 +12,10 @@ from tokenloss.backends.protocol import (
     LogitsSource,
     Stats,
     filled,
+    padded,
     precise,
 )
-from tokenloss.engine.blocks import Buffer, Chunk, padded
+from tokenloss.engine.blocks import Buffer, Chunk
 from tokenloss.engine.softmax import BlockSoftmax
 
 

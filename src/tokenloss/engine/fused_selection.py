@@ -34,7 +34,8 @@ def rows_to_draw(spec: LossSpec, backend: Backend) -> int:
 def rows_to_rank(spec: LossSpec, backend: Backend, count: int) -> int:
     """The tokens in a chunk of `largest`, or 0 if it does not serve this call."""
     head, candidates = spec.student, count + _SPARE
-    # With a bias, only the backend can read the offsets. With most tiles, there is nothing to gain.
+    # Only the backend can decode offsets that include a bias. And a shortlist that covers most of
+    # the tiles would save nothing.
     if head.bias is not None or 2 * candidates * TILE > head.classes:
         return 0
     return _chunk_rows(spec, backend, candidates * _CANDIDATE_BYTES)
@@ -71,7 +72,10 @@ def largest(
 
 
 def _chunk_rows(spec: LossSpec, backend: Backend, row_bytes: int) -> int:
-    """If each token takes `row_bytes` beside its offsets. 0 if the budget is too small for that."""
+    """The tokens in a chunk, or 0 if the library matmul should serve this call.
+
+    Each token needs `row_bytes` besides its offsets.
+    """
     head = spec.student
     is_large = spec.tokens * head.classes > FEWEST_LOGITS
     if head.weight is None or not is_large or not backend.fuses(head):
@@ -116,12 +120,11 @@ def _shortlist(block: Block, count: int) -> tuple[Tensor, Tensor]:
 
 
 def _exact_logits(chunk: Chunk, backend: Backend, columns: Tensor, rough: Tensor) -> Tensor:
-    """The logits of `[rows, K]` columns, whose logprobs by the stored offsets are `rough`."""
-    rows = torch.arange(len(columns), device=columns.device)[:, None]
-    logits = gathered_logits(chunk.source, rows, columns, None, backend)
+    """The exact logits of `[rows, K]` columns. `rough` has their logprobs from the fp16 offsets."""
+    logits = gathered_logits(chunk.source, None, columns, None, backend)
     if chunk.token_inputs.temperature is not None:
         logits /= chunk.token_inputs.temperature[:, None]
-    # A dot product rounds otherwise than the matmul did, which would swamp a confident class's tiny
-    # logprob. But a class with most of the mass is the row's top, and that logit is its offset.
+    # The dot product and the matmul round differently, by more than a confident class's logprob.
+    # Such a class is the row's largest, so it takes the matmul's own value, which is the offset.
     top = filled(chunk.stats.row_offset)[:, None]
     return top.where(rough > -0.5, logits.minimum(top))

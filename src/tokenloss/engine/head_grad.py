@@ -15,9 +15,10 @@ from tokenloss.backends.protocol import (
     Remainder,
     Stats,
     filled,
+    padded,
     precise,
 )
-from tokenloss.engine.blocks import Chunk, first_columns, padded, rows_of
+from tokenloss.engine.blocks import Chunk, first_columns, rows_of
 from tokenloss.engine.chunking import Chunking
 from tokenloss.engine.costs import rounded_sums
 from tokenloss.engine.live import LiveTokens

@@ -13,7 +13,7 @@ from tokenloss.backends.protocol import Sparse, Stats, filled, precise
 from tokenloss.engine import passes
 from tokenloss.engine.blocks import Buffer
 from tokenloss.engine.packing import pack, unpack
-from tokenloss.engine.plain import NO_SECOND_ORDER
+from tokenloss.engine.plain import refuse_second_order
 from tokenloss.engine.plan import CompiledPlan, plan_for
 from tokenloss.engine.saved import Saved, empty_samples, empty_stats, shaped_like
 from tokenloss.engine.spec import LossSpec, NeedsGrad, Reduction, unit_reduction
@@ -150,8 +150,7 @@ def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
 
 
 def _differentiate(ctx: Any, upstream: list[Tensor | None]) -> tuple:
-    if torch.is_grad_enabled():
-        raise RuntimeError(NO_SECOND_ORDER)
+    refuse_second_order()
     layout, ints, floats = ctx.packed
     held = [tensor.detach() for tensor in ctx.saved_tensors]
     tensors, outputs = held[: ctx.count], held[ctx.count :]

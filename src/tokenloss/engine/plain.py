@@ -14,6 +14,12 @@ NO_SECOND_ORDER = (
 )
 
 
+def refuse_second_order() -> None:
+    """For a backward. Gradients are on there only under `create_graph=True`."""
+    if torch.is_grad_enabled():
+        raise RuntimeError(NO_SECOND_ORDER)
+
+
 def materialize(source: LogitsSource) -> Tensor:
     """All of this rank's logits, in plain PyTorch."""
     logits = source.inputs

@@ -7,10 +7,11 @@ the token count, which changes at almost every step of training.
 from typing import cast
 
 import torch
+from torch import Tensor
 
 from tokenloss.backends import choose_backend
-from tokenloss.backends.protocol import Backend, LogitsSource
-from tokenloss.backends.short import ShortBackend
+from tokenloss.backends.protocol import Backend, LogitsSource, filled
+from tokenloss.backends.short import ClippedPolicy, Labels, ShortBackend
 from tokenloss.engine import chunking as chunker
 from tokenloss.engine.chunking import Candidates, Chunking, Schedule
 from tokenloss.engine.costs import count_costs, defaults_of
@@ -142,26 +143,57 @@ def backend_for(spec: LossSpec) -> Backend:
     return choose_backend(spec.options.backend, spec.student.inputs.device, dtypes)
 
 
-def short_backend(source: LogitsSource, options: Options, tokens: int) -> ShortBackend | None:
-    """The backend, if a plain loss on these logits should run as a short call."""
-    inputs, weight = source.inputs, source.weight
+def short_backend(
+    source: LogitsSource, options: Options, labels: Labels, policy: ClippedPolicy | None
+) -> ShortBackend | None:
+    """The backend, if this loss should run as a short call."""
     if torch.compiler.is_compiling() or is_in_forward_mode() or source.shard is not None:
         return None
-    backend = cast(ShortBackend, choose_backend(options.backend, inputs.device, (source.dtype,)))
+    backend = choose_backend(options.backend, source.inputs.device, (source.dtype,))
+    tokens = labels.target.shape[0]
     if not backend.has_short_calls or not 0 < tokens <= _SHORT_TOKENS:
         return None
-    if weight is None:
-        fits = source.dtype in _WIDE_RANGE and inputs.is_contiguous() and not options.overwrite
-        fits = fits and inputs.requires_grad and torch.is_grad_enabled()
-        return backend if fits and not inputs.is_inference() else None
-    logits, work = tokens * source.classes, inputs.numel() * source.classes
-    is_short = logits <= _SHORT_LOGITS and work <= _SHORT_WORK
-    if options.grad_samples is not None:  # which asks for less memory, and cannot skip tokens here
-        is_short = 4 * logits <= _SHORT_LOGITS and work < backend.short.work_worth_skipping
-    is_plain = source.bias is None and source.u is None and weight.dtype in _WIDE_RANGE
-    is_usual = options.memory_budget is None and options.precision == "exact"
-    fits = is_short and is_plain and is_usual and source.dtype == torch.bfloat16
-    return backend if fits and backend.fuses(source) and not weight.is_inference() else None
+    # A short call gives gradients only to the logits' own inputs.
+    if any(isinstance(x, Tensor) and x.requires_grad for x in (labels.divisor, *(policy or ()))):
+        return None
+    backend = cast(ShortBackend, backend)
+    if source.weight is None:
+        fits = policy is None and labels.temperature is None and _is_short_dense(source, options)
+    else:
+        fits = _is_short_head(source, options, tokens, backend)
+    return backend if fits else None
+
+
+def _is_short_dense(source: LogitsSource, options: Options) -> bool:
+    logits = source.inputs
+    has_gradient = logits.requires_grad and torch.is_grad_enabled() and not logits.is_inference()
+    is_plain = source.dtype in _WIDE_RANGE and logits.is_contiguous() and not options.overwrite
+    return has_gradient and is_plain
+
+
+def _is_short_head(
+    head: LogitsSource, options: Options, tokens: int, backend: ShortBackend
+) -> bool:
+    weight, logits, work = (
+        filled(head.weight),
+        tokens * head.classes,
+        head.inputs.numel() * head.classes,
+    )
+    if options.grad_samples is None:
+        is_small = logits <= _SHORT_LOGITS and work <= _SHORT_WORK
+    else:  # Sampling is meant to save memory, and its short call cannot skip masked tokens.
+        is_small = logits <= _SHORT_LOGITS // 4 and work < backend.short.work_worth_skipping
+    return (
+        is_small
+        and head.bias is None
+        and head.u is None
+        and head.dtype == torch.bfloat16
+        and weight.dtype in _WIDE_RANGE
+        and not weight.is_inference()
+        and options.memory_budget is None
+        and options.precision == "exact"
+        and backend.fuses(head)
+    )
 
 
 def reduces_in_forward(spec: LossSpec, reduction: Reduction) -> bool:

@@ -1,9 +1,9 @@
 """Short calls: the commonest losses, at sizes where the host's time outweighs the GPU's.
 
 The general path serves every option, which costs the host about two milliseconds. A short call has
-one block of logits and a fixed list of launches. Forward keeps the block and never waits for the
-device. If it skipped the masked tokens, backward reads their count. With a frozen head, forward
-does backward's work too, and keeps only the result.
+one block of logits and a fixed list of launches. Forward keeps the block for backward. If forward
+skipped the masked tokens, the gradient matmuls wait for the count of live ones. With a frozen head,
+forward runs the gradient matmul too, and keeps only its result.
 """
 
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from tokenloss.engine.accumulation import grad_to_add_into, leaf_node
 from tokenloss.engine.blocks import TokenRows, block_of, rows_of
 from tokenloss.engine.live import LiveTokens, may_skip_masked
 from tokenloss.engine.passes import log, on_device
-from tokenloss.engine.plain import NO_SECOND_ORDER
+from tokenloss.engine.plain import refuse_second_order
 from tokenloss.engine.sampled import draw_uniform
 from tokenloss.engine.saved import empty_samples, shaped_like
 from tokenloss.engine.sparse_grad import SparseGradient
@@ -71,7 +71,7 @@ def _usable(weight: Tensor, classes: int) -> Tensor:
 def _put_live_first(
     backend: ShortBackend, source: LogitsSource, options: Options, labels: Labels
 ) -> LiveTokens | None:
-    """None if the masked tokens are computed too."""
+    """Starts to count the live tokens. Returns None if the masked ones will be computed too."""
     work = source.inputs.numel() * source.classes
     if not options.skip_masked or work < backend.short.work_worth_skipping:
         return None
@@ -104,7 +104,7 @@ class _Call(NamedTuple):
         d_weight: Tensor | None,
         adds: bool,
     ) -> None:
-        """With `adds`, it adds to `d_weight`. That may have more rows than the usable `weight`."""
+        """With `adds`, it adds to `d_weight`. Unlike `weight`, `d_weight` includes the padding."""
         live, classes = self.live, weight.shape[0]
         if live is not None and live.is_pending:
             live.wait()
@@ -123,11 +123,6 @@ class _Call(NamedTuple):
             )
 
 
-def _refuse_second_order() -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(NO_SECOND_ORDER)
-
-
 class _HeadLoss(torch.autograd.Function):
     """Attaches a finished loss to the head's operands."""
 
@@ -140,7 +135,7 @@ class _HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple:
-        _refuse_second_order()
+        refuse_second_order()
         (weight, *kept), into = ctx.saved_tensors, grad_to_add_into(ctx.call.leaf_node)
         needed = ctx.needs_input_grad[1], into is None
         d_inputs, d_weight = [
@@ -163,7 +158,7 @@ class _FrozenHeadLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple:
-        _refuse_second_order()
+        refuse_second_order()
         return None, ctx.saved_tensors[0] * upstream
 
 
@@ -186,7 +181,7 @@ class _SampledLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple:
-        _refuse_second_order()
+        refuse_second_order()
         (inputs, weight, staged, table, *samples), call = ctx.saved_tensors, ctx.call
         source, tokens = LogitsSource(inputs, weight, *call.settings), samples[0].shape[0]
         operands = rows_of(staged, slice(0, tokens)), _usable(weight, source.classes)
@@ -218,7 +213,7 @@ class _DenseLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple:
-        _refuse_second_order()
+        refuse_second_order()
         logits, gradient, live, target, dlogprob = ctx.saved_tensors
         with on_device(logits):
             if ctx.is_spent:  # The first backward has scaled the gradient and given it away.

@@ -17,7 +17,7 @@ from torch.autograd.graph import Node
 from tokenloss import torch_compat
 from tokenloss.backends.protocol import LogitsSource, filled
 from tokenloss.engine.accumulation import grad_to_add_into, leaf_node
-from tokenloss.engine.plain import NO_SECOND_ORDER
+from tokenloss.engine.plain import refuse_second_order
 from tokenloss.engine.saved import Gradients
 from tokenloss.engine.shared import Read
 from tokenloss.lazy.root import Root
@@ -219,8 +219,7 @@ def _resolve(root: Root | None, parts: Parts, node: Node | None) -> Gradients:
             "Trying to backward through lazy logits a second time. Pass retain_graph=True to the "
             "first backward."
         )
-    if torch.is_grad_enabled():
-        raise RuntimeError(NO_SECOND_ORDER)
+    refuse_second_order()
     root.watch.check("logits")
     total = Parts().operands
     into = grad_to_add_into(node) if parts.reads else None

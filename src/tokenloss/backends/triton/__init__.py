@@ -9,6 +9,7 @@ from torch.torch_version import TorchVersion
 
 from tokenloss.backends.protocol import Block, Int8Operands, LogitsSource, Stats, TokenInputs
 from tokenloss.backends.triton import (
+    bases,
     divergence,
     dots,
     draw,
@@ -66,7 +67,7 @@ class TritonBackend:
     listed_products = staticmethod(gather.listed_products)
     support_table = staticmethod(support.support_table)
     dots = staticmethod(dots.dots)
-    int8_bases = staticmethod(quantize.bases)
+    int8_bases = staticmethod(bases.bases)
     quantize = staticmethod(quantize.quantize)
 
     def __init__(self, device: torch.device) -> None:

@@ -9,7 +9,7 @@ from tokenloss.backends.triton.views import TILE
 
 @triton.jit
 def scaling_of(quantized, rows, tokens, columns, classes):
-    """Vectors: loaded in two dimensions, they would impose their layout on the logits."""
+    """Loads the scales and terms as vectors. As matrices, they would change the logits' layout."""
     inputs, weight = quantized
     return (
         tl.load(inputs.scales + rows, rows < tokens, 0.0),
@@ -44,6 +44,6 @@ def place_of(logits):
 def exponents_of(logits, row_offset):
     """For `exp2`. A mass that `refine` takes out of a sum must round as it did when it went in.
 
-    One fma leaves the rounding of the offset, but that is far less than the places have cost.
+    The fma adds the offset's rounding error, which is far below the error of `with_places`.
     """
     return tl.fma(logits, LOG2E, row_offset * -LOG2E)

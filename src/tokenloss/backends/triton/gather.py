@@ -17,7 +17,7 @@ BY_TOKEN, BY_CLASS = (256, 1, 8), (1024, 4, 8)
 
 
 class Products:
-    """Every sum has a fixed order. `is_blanked` says that masked tokens have zeros in any table."""
+    """Every sum has a fixed order. With `is_blanked`, masked tokens' hidden states are 0."""
 
     def __init__(self, of_token: Lists, head: LogitsSource, is_blanked: bool) -> None:
         tokens, classes = of_token.bounds.shape[0], head.classes

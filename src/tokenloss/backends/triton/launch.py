@@ -28,10 +28,10 @@ def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> Non
 
 
 class Launches:
-    """The launches of one function, for calls whose arguments need the same variants.
+    """Remembers the compiled kernels of a function's first call, and reuses them in later calls.
 
-    Nothing is checked after the first call, so the caller must tell such calls apart by itself.
-    Once `is_known`, an address may take the place of a tensor.
+    Later arguments are not checked. So the caller needs one of these for each combination of dtypes
+    and constants. Once `is_known` is true, it may pass an address in place of a tensor.
     """
 
     def __init__(self, device: int) -> None:

@@ -155,7 +155,8 @@ def _matmul(
     begin = begin // ROWS
     down, across = tl.maximum(tl.cdiv(end, ROWS) - begin, 0), tl.cdiv(view.classes, TILES * TILE)
 
-    # Outside one pipeline, a TMA store that is not staged can reuse the operands' shared memory.
+    # With ONE_PIPELINE, a job's tiles load during the previous job's epilogue. Without it, this
+    # loop has one stage, which lets the TMA store reuse the operands' shared memory.
     for job in tl.range(
         tl.program_id(0),
         down * across,
@@ -171,7 +172,8 @@ def _matmul(
         total = tl.zeros((ROWS, TILES * TILE), tl.float32 if quantized is None else tl.int32)
         row = top_row + tl.arange(0, ROWS)
         columns = left + tl.arange(0, TILES * TILE)
-        # These load during the product. But one pipeline would keep a copy for each stage.
+        # Loading the int8 scales before the product hides their latency. With ONE_PIPELINE they
+        # load after it, because Triton would keep a copy of them for each stage.
         if quantized is not None and not ONE_PIPELINE:
             scaling = scaling_of(quantized, row, tokens, columns, view.classes)
         if RANK and quantized is None:

@@ -3,8 +3,8 @@
 A long row does not fit one program's registers. So each program holds a part of it, posts that
 part's sum on a *board* in global memory, and waits until the row's other parts have posted theirs.
 
-The card may start programs in any order, so each takes the next job from a counter. Only the last
-row that was begun can then lack a part. The rows before it finish, and make room for that part.
+The card may start programs in any order, so each takes the next job from a counter. That rules out
+a deadlock: only the newest row can lack a program, and the older rows finish and make room for it.
 """
 
 import functools

@@ -24,7 +24,11 @@ _STEP = tl.constexpr(1024)
 
 
 def popular_count(head: LogitsSource, classes: int, tokens: int, count: int) -> int:
-    """A class is cheaper dense from one token in a hundred. fp32 is slow, and fp16 too narrow."""
+    """How many classes go into the dense part.
+
+    That pays for a class that more than 1% of the tokens list. It needs bf16, because an fp32
+    matmul is slow and fp16 would underflow.
+    """
     pays = tokens >= LEAST_TOKENS or tokens * count * head.inputs.shape[-1] >= LEAST_PRODUCTS
     return min(8 * count, classes // 16) // 16 * 16 if pays and head.dtype == torch.bfloat16 else 0
 
@@ -61,7 +65,7 @@ class DensePart:
         return _product(self._matrix, _rows(table, self._classes))
 
     def by_class(self, table: Tensor, is_blanked: bool) -> Tensor:
-        """A NaN in the row of a token without entries would reach every class, even times 0."""
+        """Zeroes the rows of tokens with no entries, since a NaN there would reach every class."""
         return _product(self._matrix.T, table if is_blanked else _rows(table, self._tokens))
 
 

@@ -7,7 +7,6 @@ from torch import Tensor
 from tokenloss.backends import protocol
 from tokenloss.backends.int8 import empty_rows
 from tokenloss.backends.protocol import Int8Basis, Int8Rows
-from tokenloss.backends.triton.bases import bases as bases
 from tokenloss.backends.triton.launch import FUSING, remembering
 from tokenloss.backends.triton.numerics import dot, narrow
 
@@ -37,7 +36,7 @@ def quantize(matrix: Tensor, basis: Int8Basis) -> Int8Rows:
         ROWS=rows,
         COLUMNS=columns,
         STAGES=3 if entries <= _LONG_STEP else 1,
-        num_warps=4 if columns <= _STEP else 8,  # With 16, Triton 3.6 has got the rotation wrong.
+        num_warps=4 if columns <= _STEP else 8,  # 16 warps gave wrong results on Triton 3.6.
         **FUSING,
     )
     return out
@@ -58,7 +57,7 @@ def _quantize(
     STAGES: tl.constexpr,
 ):
     PADDED: tl.constexpr = (WIDTH + ROTATED - 1) // ROTATED * ROTATED
-    # For the int8 store's sake a thread would take 16 columns, and load half a sector at a time.
+    # Without this hint a thread takes 16 columns, to suit the int8 store, and its loads get slower.
     columns = tl.max_contiguous(tl.arange(0, COLUMNS), 8)[None, :]
     inside, hadamard = columns < WIDTH, _hadamard()
     centre = tl.load(basis.centre + columns, inside, 0.0)
@@ -97,5 +96,5 @@ def _hadamard():
 def _rotate(rows, hadamard):
     GROUPS: tl.constexpr = rows.numel // ROTATED
     rotated = dot(rows.reshape(GROUPS, ROTATED), hadamard, tl.zeros((GROUPS, ROTATED), tl.float32))
-    # Any order will do if both operands have it. This one makes neighbours of a thread's results.
+    # Both operands get the same column order, so any will do. This one keeps a thread's together.
     return rotated.reshape(GROUPS, ROTATED // 8, 4, 2).permute(0, 2, 1, 3).reshape(rows.shape)

@@ -13,7 +13,15 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenloss.backends.matmul import multiply
-from tokenloss.backends.protocol import TILE, Block, LogitsSource, Stats, TokenInputs, filled
+from tokenloss.backends.protocol import (
+    TILE,
+    Block,
+    LogitsSource,
+    Stats,
+    TokenInputs,
+    filled,
+    padded,
+)
 from tokenloss.backends.short import ClippedPolicy, Kept, Labels
 from tokenloss.backends.triton import objectives
 from tokenloss.backends.triton.launch import FUSING, Launches, remembering
@@ -82,7 +90,7 @@ class TritonShortCalls:
     weigh = staticmethod(objectives.weigh)
 
     def __init__(self, device: torch.device, card: Card, tiling: Tiling) -> None:
-        # About 1.7 ms of matmuls. Skipping saves perhaps half, and costs the host nearly as much.
+        # About 1.7 ms of matmuls. Below that, skipping costs the host more than it saves the GPU.
         self.work_worth_skipping = card.cores * (1.4e9 if tiling.has_tma else 3.5e8)
         self._device, self.tiling = device.index, tiling
         self._launches: dict[tuple, Launches] = {}
@@ -100,7 +108,7 @@ class TritonShortCalls:
         (classes, width), has_entropy = weight.shape, policy is not None
         rows = _rounded(tokens, tokens)
         staged = weight.new_empty(rows, width)
-        values = weight.new_empty(rows, -(-classes // 64) * 64 if keeps else 0)
+        values = weight.new_empty(rows, padded(classes) if keeps else 0)
         parts = _starts(classes)[-1 if has_entropy else -2]
         memory = weight.new_empty(parts, -(-rows // 16) * 16, dtype=torch.int32)
         block = _block(head, values, live_count)
@@ -186,16 +194,16 @@ class TritonShortCalls:
         return objectives.weighted_sum(dlogprob, logprob)
 
     def _find(self, head: LogitsSource, view: BlockView, *options: Any) -> Launches:
-        """The key holds all that Triton compiles a variant for."""
+        """The key must include everything that makes Triton compile another variant."""
         transform = view.scale is None, view.softcap is None, view.large_cap
         key = head.inputs.dtype, filled(head.weight).shape, transform, self.tiling, options
         return self._launches.get(key) or self._launches.setdefault(key, Launches(self._device))
 
 
 def _rounded(rows: int, tokens: int) -> int:
-    """`rows` and a few masked ones. cuBLAS searches for a kernel at each size that is new to it.
+    """Rounds `rows` up, because cuBLAS searches for a kernel at each size that is new to it.
 
-    The step divides the fused matmul's tiles, so that matmul has filled the extra rows.
+    The extra rows are masked. The fused matmul computes whole tiles, so it has filled them too.
     """
     step = min(1 << max(tokens.bit_length() - 5, 0), 64)
     return -(-rows // step) * step

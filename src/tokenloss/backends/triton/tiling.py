@@ -52,8 +52,8 @@ def variant_of(tiling: Tiling, width: int, rank: int, is_int8: bool, has_extras:
 
 def _hopper(card: Card) -> Tiling:
     usual = Tiling(card.cores, 2, 64, warps=8, stages=4, has_tma=True, is_one_pipeline=True)
-    # Triton waits for each int8 product before it starts the next. With two programs on a core,
-    # one multiplies during the other's waits and its epilogue, but they load a third more.
+    # Triton waits for each int8 product before it starts the next. A narrow head gets two
+    # programs on each core, so one multiplies while the other waits. That costs a third more loads.
     wide = Tiling(card.cores, 1, 128, warps=8, stages=4, has_tma=True, rows=256, group=8)
     narrow = Tiling(2 * card.cores, 1, 128, 4, 3, has_tma=True, group=32, is_persistent=False)
     return usual._replace(for_int8=wide._replace(for_narrow=narrow, least_width=2048))
@@ -74,7 +74,7 @@ def _without_tma(card: Card) -> Tiling:
         plain = Tiling(2 * card.cores, 1, depth, warps=4, stages=stages, has_tma=False)
         return plain._replace(for_extras=plain._replace(warps=8))
 
-    # One large program loads less. But it has no register to spare, even for an unrolled loop.
+    # One large program loads less, but it runs out of registers on narrow heads and with options.
     large = Tiling(card.cores, 2, depth, warps=8, stages=stages, has_tma=False)
     narrow = small(depth)
     return large._replace(
