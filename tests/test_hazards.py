@@ -62,9 +62,7 @@ def test_scale_reaches_every_term(place, source, dtype):
 def test_tile_padding_is_not_a_class(place, source, dtype, logit, softcap):
     rows = [[logit + step] * 5 for step in range(4)]  # one alone may round luckily in eager
     problem = given(place, rows, [3] * 4, source, dtype, softcap=softcap)
-    # Far beyond a softcap, the docs allow the kernels' tiny fp32 gradients more error.
-    is_far = softcap and dtype == torch.float32 and place.backend == "triton"
-    found = check_loss(problem, less_exact=["d_weight"] if is_far else [])
+    found = check_loss(problem)
     assert found["value"].item() == pytest.approx(math.log(5), abs=5e-6)
 
 

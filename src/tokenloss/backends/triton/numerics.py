@@ -40,14 +40,15 @@ def coarse_tanh(x, gain):
 
 
 @triton.jit
-def tanh(x):
-    """Within 2e-7 relative: near 0 it is a Padé approximant."""
+def tanh(x, cap=1.0):
+    """`cap * tanh(x)` within 2e-7 relative. Near 0 it is a Padé approximant."""
     square = x * x
     near = square < 0.5
     sign = tl.where(x < 0, -1.0, 1.0)
     above = tl.where(near, x * (945 + square * (105 + square)), -2 * sign)
     below = tl.where(near, 945 + square * (420 + square * 15), exp(2 * tl.abs(x)) + 1)
-    return above / below + tl.where(near, 0.0, sign)
+    # `chain` finds the slope from the distance to the cap, so a result near it is rounded once.
+    return above / below * cap + tl.where(near, 0.0, sign * cap)
 
 
 @triton.jit

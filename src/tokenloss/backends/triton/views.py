@@ -189,7 +189,7 @@ def read_logits(view, row, columns, lines, inv_temperature, EVICT: tl.constexpr)
     if view.scale is not None:
         logits *= view.scale
     if view.softcap is not None:
-        logits = view.softcap * tanh(logits / view.softcap)
+        logits = tanh(logits / view.softcap, view.softcap)
     return logits * inv_temperature
 
 
