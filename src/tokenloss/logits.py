@@ -227,7 +227,7 @@ def _make(source: LogitsSource, vocab_size: int | None, options: Options) -> Log
     check_choice("backend", options.backend, backends.NAMES)
     scale = check_number("scale", source.scale)
     softcap = None if source.softcap is None else check_number("softcap", source.softcap, above=0)
-    source = LogitsSource(*source[:5], scale, softcap, *source[7:])
+    source = source._replace(scale=scale, softcap=softcap)
     if vocab_size is not None:
         vocab_size = _checked_vocab_size(vocab_size, source.vocab)
         classes = max(min(source.classes, vocab_size - source.vocab_start), 0)

@@ -28,9 +28,12 @@ def traceable(kind: Kind) -> Kind:
     """Lets what a named tuple's `_replace` returns cross a graph break, which torch 2.11 cannot."""
 
     def replace(self: Any, **changes: Any) -> Any:
-        return kind(**{**{name: getattr(self, name) for name in fields}, **changes})
+        values = list(self)
+        for name, value in changes.items():
+            values[places[name]] = value
+        return kind(*values)
 
-    fields = kind._fields  # type: ignore[attr-defined]
+    places = {name: place for place, name in enumerate(kind._fields)}  # type: ignore[attr-defined]
     kind._replace = replace  # type: ignore[attr-defined]
     return kind
 

@@ -178,7 +178,7 @@ class ChunkLoop:
         """The early chunk without its masked rows, given that it holds all the live ones."""
         source, rows = chunk.source, slice(0, self.live.count)
         u = None if source.u is None else source.u[rows]
-        source = LogitsSource(source.inputs[rows], source.weight, source.bias, u, *source[4:])
+        source = source._replace(inputs=source.inputs[rows], u=u)
         blocks = [take_block(block, rows) for block in chunk.blocks]
         return Chunk(source, self.live.token_inputs, stats, blocks)
 

@@ -33,7 +33,9 @@ class LinearLogits:
         """The source for these tokens alone, ready for a matmul. `live` zeroes the other rows."""
         inputs = self._gather(self.inputs.part(positions), live)
         u = None if self.u is None else self._gather(self.u.part(positions), live).contiguous()
-        return LogitsSource(inputs, self.weight, self.bias, u, self.b, *self.source[5:])
+        return self.source._replace(
+            inputs=inputs, weight=self.weight, bias=self.bias, u=u, b=self.b
+        )
 
     def view(
         self, operands: LogitsSource, positions: Positions, classes: slice, buffer: Buffer | None

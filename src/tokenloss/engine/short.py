@@ -41,7 +41,7 @@ def loss(
     tracks = torch.is_grad_enabled()
     needs_grad = tracks and inputs.requires_grad, tracks and weight.requires_grad
     with on_device(inputs):
-        head = LogitsSource(inputs.contiguous(), _usable(weight, source.classes), *source[2:])
+        head = source._replace(inputs=inputs.contiguous(), weight=_usable(weight, source.classes))
         live = _put_live_first(backend, source, options, labels)
         order, count = (None, None) if live is None else (live.indices, live.row_limit)
         results, kept = backend.short.forward(head, labels, policy, order, count, any(needs_grad))

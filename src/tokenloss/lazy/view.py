@@ -34,7 +34,7 @@ class Transform(NamedTuple):
 
     def applied(self, source: LogitsSource) -> LogitsSource:
         classes = self.classes if source.shard is None else source.classes
-        return LogitsSource(*source[:5], self.scale, self.softcap, classes, *source[8:])
+        return source._replace(scale=self.scale, softcap=self.softcap, classes=classes)
 
 
 @traceable

@@ -125,7 +125,7 @@ class TritonShortCalls:
         outputs = table.picked, table.row_offset, table.span
         operands = staged, weight, width, view, token_inputs
         run(_stage, rows, inputs, *labels[:4], tokens, order, *operands, *outputs, **FUSING)
-        head = LogitsSource(staged, *head[1:])
+        head = head._replace(inputs=staged)
         row_offset, span = table.row_offset, table.span
         matmul = prepare(
             head, token_inputs, block, view, row_offset, partials, self.tiling, None, span
