@@ -74,13 +74,25 @@ def largest_share(limit):
     return f"{max(x['held'] / x[limit] for x in POINTS if x.get(limit)):.0%}"
 
 
+def final_losses(kind, samples, precision="exact"):
+    """The mean and the range over the seeds, for all tokens and for the rare ones."""
+    ends = [curve[-1][1:] for curve in runs_of(kind, samples, precision)]
+    columns = zip(*ends, strict=True)
+    return [f"{statistics.mean(x):.4f} ({min(x):.4f} to {max(x):.4f})" for x in columns]
+
+
 def training_table():
-    rows = []
-    for kind, samples in itertools.product(KINDS, SAMPLES):
-        _, *columns = zip(*(curve[-1] for curve in runs_of(kind, samples)), strict=True)
-        cells = (f"{statistics.mean(x):.4f} ({min(x):.4f} to {max(x):.4f})" for x in columns)
-        rows.append([KINDS[kind], SAMPLES[samples], *cells])
+    runs = itertools.product(KINDS, SAMPLES)
+    rows = [[KINDS[kind], SAMPLES[samples], *final_losses(kind, samples)] for kind, samples in runs]
     return markdown(["run", "gradient", "all tokens", "rare tokens"], rows)
+
+
+def int8_training_table():
+    rows = [
+        [precision, SAMPLES[samples], *final_losses("scratch", samples, precision)]
+        for samples, precision in itertools.product((None, 512), ("exact", "int8"))
+    ]
+    return markdown(["precision", "gradient", "all tokens", "rare tokens"], rows)
 
 
 def real_heads_table():
@@ -104,6 +116,9 @@ def page():
             gradient_errors=error_table(
                 ["ce/wide", "ce/narrow", "ce/big-vocabulary", "ce/long"], ("dH", "dW")
             ),
+            everyday=speed_table("everyday/"),
+            accumulation=speed_table("accumulate/"),
+            tilings=speed_table("tiling/"),
             sweep=sweep_table(),
             points=len(POINTS),
             of_plan=largest_share("planned"),
@@ -112,13 +127,19 @@ def page():
             logprob_errors=error_table(
                 ["logprobs/no-grad-wide", "logprobs/no-grad-narrow"], ["value"]
             ),
+            support=speed_table("support/"),
             sampling=speed_table("sample/"),
             divergences=speed_table("distill/"),
             dense=speed_table("dense/"),
             model=speed_table("model/"),
+            lazy=speed_table("lazy/"),
             estimates=speed_table("estimate/"),
             estimate_errors=error_table(list(named("estimate/")), ("dH", "dW")),
             training=training_table(),
+            int8=speed_table("int8/"),
+            int8_logprob_errors=error_table(list(named("int8/logprobs")), ["value"]),
+            int8_gradient_errors=error_table(list(named("int8/ce", "int8/sampled")), ("dH", "dW")),
+            int8_training=int8_training_table(),
             real_heads=real_heads_table(),
             real_heads_card=REAL_HEADS["card"],
             cpu=speed_table("cpu"),
