@@ -27,8 +27,13 @@ def test_every_call_is_lazy(mode, labels, training):
         ours, stock = (x.train(training)(**inputs) for x in (lazy("gemma2"), build("gemma2")))
         assert isinstance(ours.logits, tokenloss.Logits)
         assert ours.logits.requires_grad == stock.logits.requires_grad
-        found, expected = (idioms.policy_step(x.logits, inputs["input_ids"]) for x in (ours, stock))
+        found, argmax = idioms.policy_step(ours.logits, inputs["input_ids"])
+        expected, _ = idioms.policy_step(stock.logits, inputs["input_ids"])
     torch.testing.assert_close((ours.loss, found), (stock.loss, expected))
+    # The softcap leaves several classes equal in float32, and any of those is the argmax.
+    logits = stock.logits.detach()[:, :-1]
+    chosen = logits.gather(-1, argmax[..., None])[..., 0]
+    torch.testing.assert_close(chosen, logits.amax(-1), rtol=2 * torch.finfo().eps, atol=0)
 
 
 def test_both_backends(place):

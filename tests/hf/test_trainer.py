@@ -157,8 +157,10 @@ def evaluates_from_lazy_logits(folder):
         metrics = evaluator.evaluate()
         return metrics["eval_loss"], metrics["eval_total"], evaluator.predict(data).predictions
 
-    model = hf.enable(build("gemma2"), lazy=True, strict=True)
-    torch.testing.assert_close(results(model), results(build("gemma2")), rtol=1e-5, atol=0)
+    # A lower cap would make several classes equal in float32, and leave the argmax to rounding.
+    stock, model = (build("gemma2", final_logit_softcapping=3.0) for _ in range(2))
+    hf.enable(model, lazy=True, strict=True)
+    torch.testing.assert_close(results(model), results(stock), rtol=1e-5, atol=0)
     assert hf.status(model).unfused == 0
 
 
