@@ -11,6 +11,7 @@ from benchmarks.results import CASES, KINDS, POINTS, REAL_HEADS, SAMPLES, points
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 NOT_PEERS = FLOOR, OURS, GRAPHED, COMPILED, DEFAULT, "no-head"
+USUAL_CARD = CASES["ce/wide"]["card"]
 
 
 def markdown(header, rows):
@@ -38,6 +39,7 @@ def speed_table(*prefixes):
     cases = named(*prefixes)
     everyone = dict.fromkeys(who for case in cases.values() for who in case["contenders"])
     others = sorted((x for x in everyone if x not in (FLOOR, OURS)), key=lambda x: "ours" not in x)
+    names_cards = any(case["card"] != USUAL_CARD and name != "cpu" for name, case in cases.items())
     rows = []
     for name, case in cases.items():
         results, (ratio, gib, _) = case["contenders"], case["target"].values()
@@ -45,8 +47,10 @@ def speed_table(*prefixes):
         ours = figures(results, OURS)
         ours += " **missed**" * bool({"time", "memory"} & set(results[OURS]["missed"]))
         row = [name, f"{results[FLOOR]['ms']:.1f}", ", ".join(x or "-" for x in target), ours]
-        rows.append(row + [figures(results, who) for who in others])
-    return markdown(["case", "floor, ms", "target", OURS, *others], rows)
+        row += [figures(results, who) for who in others]
+        rows.append(row + [case["card"].removeprefix("NVIDIA ").split()[0]] * names_cards)
+    header = ["case", "floor, ms", "target", OURS, *others]
+    return markdown(header + ["card"] * names_cards, rows)
 
 
 def error_table(names, quantities):
@@ -110,7 +114,7 @@ def page():
         (HERE / "page.md")
         .read_text("utf-8")
         .format(
-            card=CASES["ce/wide"]["card"],
+            card=USUAL_CARD,
             versions=", ".join(f"{name} {version}" for name, version in versions.items()),
             cross_entropy=speed_table("ce/"),
             gradient_errors=error_table(
