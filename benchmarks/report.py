@@ -39,7 +39,6 @@ def speed_table(*prefixes):
     cases = named(*prefixes)
     everyone = dict.fromkeys(who for case in cases.values() for who in case["contenders"])
     others = sorted((x for x in everyone if x not in (FLOOR, OURS)), key=lambda x: "ours" not in x)
-    names_cards = any(case["card"] != USUAL_CARD and name != "cpu" for name, case in cases.items())
     rows = []
     for name, case in cases.items():
         results, (ratio, gib, _) = case["contenders"], case["target"].values()
@@ -47,10 +46,14 @@ def speed_table(*prefixes):
         ours = figures(results, OURS)
         ours += " **missed**" * bool({"time", "memory"} & set(results[OURS]["missed"]))
         row = [name, f"{results[FLOOR]['ms']:.1f}", ", ".join(x or "-" for x in target), ours]
-        row += [figures(results, who) for who in others]
-        rows.append(row + [case["card"].removeprefix("NVIDIA ").split()[0]] * names_cards)
+        rows.append(row + [figures(results, who) for who in others])
     header = ["case", "floor, ms", "target", OURS, *others]
-    return markdown(header + ["card"] * names_cards, rows)
+    cards = [case["card"] for case in cases.values()]
+    if any(card.startswith("NVIDIA") and card != USUAL_CARD for card in cards):
+        header.append("card")
+        for row, card in zip(rows, cards, strict=True):
+            row.append(card.split()[1])  # "H100" from "NVIDIA H100 80GB HBM3"
+    return markdown(header, rows)
 
 
 def error_table(names, quantities):
