@@ -171,6 +171,18 @@ def test_the_launches_of_a_micro_batch_that_accumulates(events):
     ]
 
 
+def test_a_chunk_scales_its_hidden_states_once_for_all_its_blocks(monkeypatch):
+    pytest.importorskip("triton", minversion="3.6")
+    problem = make(TRITON, dtype=BF16, tokens=(4,), classes=600)
+    backend = choose_backend("triton", problem.target.device, (BF16,))
+    if backend.tiling is None:
+        pytest.skip("only the fused matmul leaves a factor on each row")
+    monkeypatch.setattr(backend, "fix_target_grad", spy := mock.Mock(wraps=backend.fix_target_grad))
+    with forcing("recompute"):
+        run(tl.logprobs, problem, problem.target)
+    assert [call.args[-1] is not None for call in spy.mock_calls] == [True, False, False]
+
+
 @general_path()
 def test_the_launches_for_existing_logits(events):
     problem = make(TRITON, "dense", BF16, tokens=(4,))

@@ -22,12 +22,12 @@ def hopper(monkeypatch):
 def plan_for(
     tokens, width=4096, classes=128_256, scalar=True, frozen=False, dtype=torch.bfloat16, **options
 ):
+    needs_grad = options.pop("needs_grad", (True, not frozen, False, False, False))
     hidden, weight = (
         torch.empty(rows, width, dtype=dtype, device="meta") for rows in (tokens, classes)
     )
     target = torch.empty(tokens, dtype=torch.int64, device="meta")
     spec = Tokens(tokenloss.linear(hidden, weight, **options), target).spec(("logprob",))
-    needs_grad = True, not frozen, False, False, False
     return plan.plan_for(spec, needs_grad, scalar).chunking(spec, tokens)
 
 
@@ -68,6 +68,13 @@ def test_a_micro_batch_that_accumulates_takes_three_matmuls_and_little_memory(wi
 def test_a_call_that_accumulates_avoids_an_fp32_sum(tokens):
     found = plan_for(tokens, accumulate=True)
     assert found.count_chunks(tokens, found.backward_rows) <= 2
+
+
+@pytest.mark.parametrize(("width", "classes"), [(4096, 128_256), (1024, 151_936)])
+def test_a_call_without_gradients_takes_little_memory(width, classes):
+    found = plan_for(16_384, width, classes, needs_grad=(False,) * 5)
+    assert (found.schedule, found.rows) == ("forward", 4096)
+    assert found.held <= 0.15 * GIB
 
 
 def test_a_larger_budget_keeps_more():

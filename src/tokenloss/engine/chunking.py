@@ -22,6 +22,8 @@ Candidates = tuple[tuple[Schedule, float], ...]
 
 MIB = 2**20
 VOCAB_CHUNK_STEP = 512
+_MOST_ROWS = 8192  # More would gain no speed, and their operands and partial sums would add up.
+_LARGE_ROW = 2**13  # bytes of those for one token; such a head keeps a GPU busy with half the rows
 
 
 class DeviceDefaults(NamedTuple):
@@ -179,8 +181,8 @@ class _Sizer:
     def chunkings(self, schedule: Schedule) -> list[Chunking]:
         if schedule == "stream":
             return self._stream()
-        if schedule == "sample":
-            return self._sample()
+        if schedule in ("forward", "sample"):
+            return self._one_pass(schedule)
         sizes = self._kept_sizes() if schedule == "keep" else [0]
         return [chunking for kept in sizes for chunking in self._measured_first(schedule, kept)]
 
@@ -194,17 +196,13 @@ class _Sizer:
         return [size for size in sizes if 0 < size <= self.tokens]
 
     def _measured_first(self, schedule: Schedule, kept: int) -> list[Chunking]:
-        """Chunkings whose forward makes no gradient."""
+        """Chunkings whose forward only measures, and leaves the gradient to backward."""
         costs, rest = self.costs, self.tokens - kept
         kept_bytes = kept * costs.block_row
         row = costs.measure_row + (costs.forward_row if rest else 0)
-        # More rows would gain no speed, and their partial sums would add up.
-        most = 8192 if row else self.tokens
-        rows = self._even(min(self._room(kept_bytes, row) // max(row, 1), most))
+        rows = self._even(min(self._room(kept_bytes, row) // row, _MOST_ROWS))
         if not rows:
             return []
-        if schedule == "forward":
-            return [self._plan(schedule, 0, rows, rows, costs.classes, rows * row)]
 
         backward_row = costs.measure_row - costs.partial_row + costs.gradient_row
         chunkings = []
@@ -246,13 +244,14 @@ class _Sizer:
                 return [self._plan("stream", 0, rows, rows, costs.classes, sums + rows * row)]
         return []
 
-    def _sample(self) -> list[Chunking]:
+    def _one_pass(self, schedule: Schedule) -> list[Chunking]:
+        """No gradient is summed over these chunks, so smaller ones are as fast."""
         costs = self.costs
-        row = costs.measure_row + costs.block_row
-        # No gradient is summed over these chunks, so smaller ones are as fast.
+        row = costs.measure_row + (costs.block_row if schedule == "sample" else costs.forward_row)
         room = min(self._room(0, row), max(0.45 * costs.defaults.chunk_bytes, 256 * row))
-        rows = self._even(room // row)
-        return [self._plan("sample", 0, rows, rows, costs.classes, rows * row)] if rows else []
+        most = _MOST_ROWS if costs.measure_row < _LARGE_ROW else _MOST_ROWS // 2
+        rows = self._even(min(room // row, most))
+        return [self._plan(schedule, 0, rows, rows, costs.classes, rows * row)] if rows else []
 
     def _working_entry(self) -> float:
         costs = self.costs

@@ -200,7 +200,9 @@ class ChunkLoop:
         """The gradient of the student's block. With `reuse`, it may replace the block."""
         format, block = self.format, chunk.blocks[0]
         out = block if format.is_gradient else sink.destination(block, rows, reuse)
-        return out, format.to_gradient(self.softmax, chunk, grads, out, measure, sink.needs_weight)
+        # A chunk's scaled hidden states serve all its blocks, so only the first block makes them.
+        scales_inputs = sink.needs_weight and not chunk.source.span(block).start
+        return out, format.to_gradient(self.softmax, chunk, grads, out, measure, scales_inputs)
 
     def _reach(self, stats: Stats, positions: Positions) -> Tensor:
         """A bound on each row of `dlogp - p * dlogp_sum`, for soft targets or the reverse KL."""

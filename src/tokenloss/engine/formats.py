@@ -53,12 +53,12 @@ class Format:
         stat_grads: Stats,
         out: Block,
         measure: bool,
-        for_weight: bool,
+        scales_inputs: bool,
     ) -> Factors | None:
         """Write the logits' gradient to `out`, up to the factors that are returned, if any.
 
-        With `measure`, the chunk's statistics are filled first. `for_weight` says that the gradient
-        will be multiplied by the hidden states.
+        With `measure`, the chunk's statistics are filled first. With `scales_inputs`, the factors
+        include the hidden states times their row's factor, which the weight's gradient needs.
         """
         softmax.gradient(chunk, stat_grads, out, measure)
         return None
@@ -152,11 +152,11 @@ class ScaledExp(Format):
         stat_grads: Stats,
         out: Block,
         measure: bool,
-        for_weight: bool,
+        scales_inputs: bool,
     ) -> Factors | None:
         if not out.classes:  # a shard of nothing but padding
             return None
-        inputs = chunk.source.inputs if for_weight else None
+        inputs = chunk.source.inputs if scales_inputs else None
         fix = softmax.backend.fix_target_grad
         return fix(out, chunk.token_inputs, chunk.stats, stat_grads, inputs)
 
