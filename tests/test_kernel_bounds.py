@@ -58,7 +58,7 @@ def test_odd_rows_in_one_kernel():
 
 
 def test_long_rows_in_parts():
-    problem = make(HERE, "dense", **RAGGED | {"classes": 16_400}, vocab_size=16_391)
+    problem = make(HERE, "dense", **RAGGED | {"classes": 32_784}, vocab_size=32_775)
     check(tokenloss.cross_entropy, reference.cross_entropy, problem, problem.ignoring())
 
 

@@ -24,7 +24,9 @@ LOSSES = tokenloss.cross_entropy, reference.cross_entropy
 
 
 @pytest.fixture
-def launches():
+def launches(monkeypatch):
+    monkeypatch.setattr(one_read, "_FAST_MEMORY", math.inf)  # so that an H200 serves short rows too
+    monkeypatch.setattr(one_read, "served_parts", one_read.served_parts.__wrapped__)
     with mock.patch.object(softmax, "read_once", wraps=softmax.read_once) as spy:
         yield spy
 
@@ -125,6 +127,21 @@ def test_other_calls_keep_the_row_kernel(launches, classes, options):
     problem = long_rows(tokens=(1,), classes=classes)
     tokenloss.cross_entropy(problem.lazy(), problem.target, **options)
     assert not launches.called
+
+
+@pytest.mark.parametrize(
+    ("bandwidth", "cores", "fewest", "most"),
+    [(3352, 132, 3, 32), (4814, 132, 5, 32), (3352, 16, 3, 16)],
+    ids=["H100", "H200", "a slice of an H100"],
+)
+def test_the_card_decides_which_rows_are_read_once(bandwidth, cores, fewest, most):
+    card = SimpleNamespace(multi_processor_count=cores)
+    with (
+        mock.patch("triton.testing.get_dram_gbps", return_value=bandwidth),
+        mock.patch("torch.cuda.get_device_properties", return_value=card),
+    ):
+        parts = one_read.served_parts.__wrapped__(torch.device("cuda", 0))
+    assert parts == range(fewest, most + 1)
 
 
 @pytest.mark.gpu

@@ -35,6 +35,8 @@ LEAN, ROOMY = (4, 96), (8, 64)
 
 # Shorter rows are still in the cache for a second read. A warp reads 32 posts at once.
 _FEWEST_PARTS, _MOST_PARTS = 3, 32
+# From this many GB/s, as on an H200, two reads are faster for rows of up to four parts too.
+_FAST_MEMORY = 4000
 
 _HEADER = tl.constexpr(16)  # words before the posts, which give the counter its own cache line
 _POSTED = tl.constexpr(1 << 31)  # the sign bit of a post's sum, so that no post is 0
@@ -44,7 +46,7 @@ def can_read_once(view: BlockView, out: BlockView, stats: Stats) -> bool:
     """Whether `read_once` serves these rows, given that they have a target."""
     if not (ON_NVIDIA or INTERPRETED) or view.unaligned or out.unaligned:
         return False
-    if not _FEWEST_PARTS <= _count_parts(out) <= _most_parts(view.data.device):
+    if _count_parts(out) not in served_parts(view.data.device):
         return False
     others = stats._replace(logprob=None, row_offset=None, log_total=None)
     return all(x is None for x in (view.tops, view.bias, *others))
@@ -73,11 +75,14 @@ def _count_parts(out: BlockView) -> int:
 
 
 @functools.cache
-def _most_parts(device: torch.device) -> int:
-    """A row's parts must all run at once. A core holds several, which leaves other streams room."""
+def served_parts(device: torch.device) -> range:
+    """How many parts a row may have, to be read once on this device."""
     if device.type != "cuda":
-        return _MOST_PARTS
-    return min(torch.cuda.get_device_properties(device).multi_processor_count, _MOST_PARTS)
+        return range(_FEWEST_PARTS, _MOST_PARTS + 1)
+    fewest = 5 if triton.testing.get_dram_gbps(device.index) >= _FAST_MEMORY else _FEWEST_PARTS
+    # A row's parts must all run at once. A core holds several, which leaves other streams room.
+    cores = torch.cuda.get_device_properties(device).multi_processor_count
+    return range(fewest, min(cores, _MOST_PARTS) + 1)
 
 
 @remembering
