@@ -1,5 +1,7 @@
 """`python -m tokenloss`."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -34,6 +36,13 @@ def test_prints_the_versions_that_a_bug_report_needs(capsys):
     command.main(SMALL)
     release = torch.__version__.partition("+")[0]
     assert f"tokenloss {tokenloss.__version__}, torch {release}" in capsys.readouterr().out
+
+
+def test_the_two_sides_are_timed_in_turns(monkeypatch):
+    timer = mock.Mock(wraps=_measure.median_ms)
+    monkeypatch.setattr(_measure, "median_ms", timer)
+    command.main(SMALL)
+    assert [list(call.args[0]) for call in timer.mock_calls] == [["PyTorch", "tokenloss"]]
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import functools
 import importlib.metadata
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +15,12 @@ from torch import Tensor
 import tokenloss
 from tokenloss import _measure
 from tokenloss._measure import GIB
-from tokenloss._model_steps import LOSSES, ModelSteps
+from tokenloss._model_steps import LOSSES, Loss, ModelSteps
 
 Result = TypeVar("Result")
 
 # Tokens, hidden width and vocabulary, like Llama 3.2 1B's on a GPU and SmolLM2 135M's on a CPU.
 _DEFAULTS = {"cuda": (8192, 2048, 128_256), "cpu": (1024, 576, 49_152)}
-_COLUMNS = "{:<10}{:>12}{:>14}{:>12}{:>12}{:>12}"
 
 
 def _positive(text: str) -> int:
@@ -59,8 +58,36 @@ def _if_it_fits(call: Callable[[], Result], device: torch.device, needs: int) ->
         raise
 
 
-def _compare(hidden: Tensor, weight: Tensor, target: Tensor) -> Iterator[str]:
-    """One line of the table for PyTorch, and one for tokenloss."""
+class _Side(NamedTuple):
+    """A row of the table: PyTorch's or tokenloss's."""
+
+    name: str
+    step: Callable[[], Any]
+    errors: Callable[[Any], list[str]]  # from what `step` returns
+    needs: int  # about how many bytes
+
+
+def _print_rows(device: torch.device, *sides: _Side) -> None:
+    """The sides are timed in turns, so that a change in the machine's speed affects both."""
+
+    def memory_and_errors(side: _Side) -> list[str]:
+        errors = side.errors(side.step())
+        return [f"{_measure.peak_bytes(side.step, device) / 2**20:,.1f} MiB", *errors]
+
+    cells = {
+        side.name: _if_it_fits(functools.partial(memory_and_errors, side), device, side.needs)
+        for side in sides
+    }
+    times = _measure.median_ms({x.name: x.step for x in sides if cells[x.name]}, device, rounds=3)
+    for name, row in cells.items():
+        print(_line(name, f"{times[name]:,.1f} ms", *row) if row else f"{name:<10}  out of memory")
+
+
+def _line(name: str, *cells: str) -> str:
+    return f"{name:<10}" + "".join(f"{cell:>13}" for cell in cells)
+
+
+def _report_head(hidden: Tensor, weight: Tensor, target: Tensor) -> None:
     device, tokens, classes = hidden.device, len(hidden), len(weight)
     inputs = {"dH": hidden.requires_grad_(), "dW": weight.requires_grad_()}
     loss_scale = torch.tensor(1024.0 if hidden.dtype == torch.float16 else 1.0, device=device)
@@ -76,21 +103,20 @@ def _compare(hidden: Tensor, weight: Tensor, target: Tensor) -> Iterator[str]:
     reference = functools.partial(_measure.reference, plain, inputs, classes, loss_scale)
     exact = _if_it_fits(reference, device, 6 * input_bytes) or {}
 
-    def cells(loss: Callable[..., Tensor]) -> list[str]:
-        call = functools.partial(_measure.value_and_gradients, loss, inputs, loss_scale)
-        errors = _measure.errors(call(), exact)
-        peak = _measure.peak_bytes(call, device)
-        milliseconds = _measure.median_ms({"": call}, device, rounds=3)[""]
-        return [
-            f"{milliseconds:,.1f} ms",
-            f"{peak / 2**20:,.1f} MiB",
-            *(f"{errors[name]:.1e}" if errors else "-" for name in ("value", *inputs)),
-        ]
+    def errors(results: dict[str, Tensor]) -> list[str]:
+        found = _measure.errors(results, exact)
+        return [f"{found[name]:.1e}" if found else "-" for name in ("value", *inputs)]
 
+    def side(name: str, loss: Callable[..., Tensor], logits_bytes: int) -> _Side:
+        step = functools.partial(_measure.value_and_gradients, loss, inputs, loss_scale)
+        return _Side(name, step, errors, logits_bytes + input_bytes)
+
+    print(_line("", "time", "peak memory", "loss error", "dH error", "dW error"), flush=True)
     # PyTorch holds three fp32 copies of the logits.
-    for name, loss, held in (("PyTorch", plain, 12 * tokens * classes), ("tokenloss", ours, 0)):
-        row = _if_it_fits(functools.partial(cells, loss), device, held + input_bytes)
-        yield _COLUMNS.format(name, *row) if row else f"{name:<10}  out of memory"
+    _print_rows(device, side("PyTorch", plain, 12 * tokens * classes), side("tokenloss", ours, 0))
+    precise = "float64" if hidden.dtype == torch.float32 else "float32"
+    print("\nMemory is above the inputs, and includes the gradients dH (hidden) and dW (weight).")
+    print(f"Errors are against the same formula in {precise}. Those of dH and dW are relative.")
 
 
 def _report_model(parser: argparse.ArgumentParser, name: str, tokens: int) -> None:
@@ -108,17 +134,20 @@ def _report_model(parser: argparse.ArgumentParser, name: str, tokens: int) -> No
     sequences, length = steps.tokens.shape
     print(f"{name}, forward and backward: {sequences} x {length:,} tokens")
     print(_setup(device, dtype))
+
+    def side(name: str, model: Any, loss: Loss) -> _Side:
+        is_stock = model is steps.stock
+        step = functools.partial(steps.run, model, loss)
+        errors = functools.partial(steps.errors, is_stock)
+        return _Side(name, step, errors, steps.logits_bytes if is_stock else 0)
+
     for title, loss in LOSSES.items():
+        steps.reset()
         print(f"\n{title}")
-        print(_COLUMNS.format("", "time", "peak memory", "loss error", "grad error", ""))
-        for side, needs in ("PyTorch", steps.logits_bytes), ("tokenloss", 0):
-            row = _if_it_fits(
-                functools.partial(steps.cells, loss, side == "tokenloss"), device, needs
-            )
-            print(
-                _COLUMNS.format(side, *row, "") if row else f"{side:<10}  out of memory", flush=True
-            )
-        print(f"tokenloss.hf.status: {tokenloss.hf.status(steps.model)}")
+        print(_line("", "time", "peak memory", "loss error", "grad error"), flush=True)
+        sides = side("PyTorch", steps.stock, loss), side("tokenloss", steps.enabled, loss)
+        _print_rows(device, *sides)
+        print(f"tokenloss.hf.status: {tokenloss.hf.status(steps.enabled)}")
     print("\nMemory is above the weights, and includes their gradients.")
     print(
         "Errors are relative to PyTorch's step in the same precision, so they include its rounding."
@@ -163,11 +192,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
     print(f"Cross-entropy, forward and backward: {tokens:,} tokens, width {width:,}, ", end="")
     print(f"{classes:,} classes\n{_setup(device, dtype)}\n")
-    print(_COLUMNS.format("", "time", "peak memory", "loss error", "dH error", "dW error"))
-    for line in _compare(*head):
-        print(line, flush=True)
-    print("\nMemory is above the inputs, and includes the gradients dH (hidden) and dW (weight).")
-    print("Errors are against twice the precision: absolute for the loss, else relative.")
+    _report_head(*head)
 
 
 if __name__ == "__main__":

@@ -1,16 +1,18 @@
 """The steps that `python -m tokenloss --model` measures, with stock logits and with lazy ones."""
 
-import functools
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tokenloss import _measure, hf
+from tokenloss import hf
 from tokenloss.hf.verification import relative_error
 
 Loss = Callable[[Any, Tensor], Tensor]
+Result = tuple[Tensor, list[Tensor | None]]
+"""The loss, and each parameter's gradient."""
 
 _LONGEST = 2048
 
@@ -32,47 +34,45 @@ LOSSES: dict[str, Loss] = {
 
 
 class ModelSteps:
-    """A pretrained model and a batch of about `count` random tokens. Dropout is off."""
+    """A pretrained model, twice over, and a batch of about `count` random tokens.
+
+    The two copies share their parameters, and only `enabled` has lazy logits. Dropout is off.
+    """
 
     def __init__(self, name: str, count: int, device: torch.device, dtype: torch.dtype) -> None:
         from transformers import AutoModelForCausalLM
 
-        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
-        config = self.model.config.get_text_config()
+        self.stock = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
+        shared = {id(parameter): parameter for parameter in self.stock.parameters()}
+        self.enabled = copy.deepcopy(self.stock, shared)
+        config = self.stock.config.get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or _LONGEST
         sequences = -(-count // min(positions, _LONGEST))
         shape, generator = (sequences, count // sequences), torch.Generator().manual_seed(0)
         self.tokens = torch.randint(config.vocab_size, shape, generator=generator).to(device)
         self.logits_bytes = 20 * count * config.vocab_size  # PyTorch holds five fp32 copies.
-        self._stock: dict[Loss, tuple[Tensor, list[Tensor | None]]] = {}
+        self._expected: Result | None = None
 
-    def cells(self, loss: Loss, lazy: bool) -> list[str]:
-        """The time, the peak memory and the two errors. Measure the stock step first."""
-        if lazy:
-            hf.enable(self.model, lazy=True)
-        else:
-            hf.disable(self.model)
-        step, device = functools.partial(self._step, loss), self.tokens.device
-        errors = self._errors(loss, lazy)
-        peak = _measure.peak_bytes(step, device)
-        milliseconds = _measure.median_ms({"": step}, device, rounds=3)[""]
-        return [f"{milliseconds:,.1f} ms", f"{peak / 2**20:,.1f} MiB", *errors]
+    def reset(self) -> None:
+        """Start on another loss, with no calls counted and no result to compare with."""
+        hf.enable(self.enabled, lazy=True)
+        self._expected = None
 
-    def _errors(self, loss: Loss, lazy: bool) -> list[str]:
-        value, gradients = self._step(loss)
-        value, gradients = value.cpu(), [x if x is None else x.cpu() for x in gradients]
-        if not lazy:
-            self._stock = {loss: (value, gradients)}
-        if not lazy or loss not in self._stock:
+    def run(self, model: Any, loss: Loss) -> Result:
+        try:
+            value = loss(model, self.tokens)
+            value.backward()
+            return value.detach(), [parameter.grad for parameter in model.parameters()]
+        finally:
+            model.zero_grad(set_to_none=True)
+
+    def errors(self, is_stock: bool, result: Result) -> list[str]:
+        """The errors of the loss and of the gradients. Give the stock model's result first."""
+        value, gradients = result[0].cpu(), [x if x is None else x.cpu() for x in result[1]]
+        if is_stock:
+            self._expected = value, gradients
+        if is_stock or self._expected is None:
             return ["-", "-"]
-        stock_value, stock_gradients = self._stock[loss]
+        stock_value, stock_gradients = self._expected
         errors = relative_error([value], [stock_value]), relative_error(gradients, stock_gradients)
         return [f"{error:.1e}" for error in errors]
-
-    def _step(self, loss: Loss) -> tuple[Tensor, list[Tensor | None]]:
-        try:
-            value = loss(self.model, self.tokens)
-            value.backward()
-            return value.detach(), [parameter.grad for parameter in self.model.parameters()]
-        finally:
-            self.model.zero_grad(set_to_none=True)
