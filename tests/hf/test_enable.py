@@ -206,6 +206,8 @@ def test_refusals():
         hf.enable(torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match="softcap=30"):
         hf.enable(build(), softcap=30)
+    with pytest.raises(TypeError, match=r"enable\(\) has no option 'lasy'\. It takes lazy"):
+        hf.enable(build(), lasy=True)
     with pytest.raises(ValueError, match="memory_budget"):
         hf.enable(build(), memory_budget="plenty")
     inputs = batch()

@@ -10,6 +10,7 @@ from tokenloss.hf.calls import notice_trl
 from tokenloss.hf.methods import Forward, Generate, Replicate
 from tokenloss.hf.state import State, Status
 from tokenloss.logits import linear
+from tokenloss.losses.keywords import LinearKeywords
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -112,6 +113,11 @@ def _check_options(options: dict[str, Any]) -> None:
         raise TypeError(
             "group would take each rank's whole head for a shard. Leave it out; for a split "
             "vocabulary, use tokenloss.Head."
+        )
+    if unknown := options.keys() - LinearKeywords.__annotations__.keys():
+        raise TypeError(
+            f"enable() has no option {min(unknown)!r}. It takes lazy, strict, eval_logits, "
+            "memory_budget, skip_masked, grad_samples, backend, accumulate and precision."
         )
     stand_in = torch.empty(1, 1, device="cpu")
     linear(stand_in, stand_in, **options)

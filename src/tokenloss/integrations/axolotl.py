@@ -32,6 +32,8 @@ class Plugin(_BasePlugin):
     `memory_budget`.
     """
 
+    _logged: hf.Status | None = None
+
     def get_input_args(self) -> str:
         return f"{__name__}.{_Settings.__name__}"
 
@@ -45,4 +47,6 @@ class Plugin(_BasePlugin):
         hf.enable(model, **{"lazy": True, **(cfg.get("tokenloss") or {})})
 
     def post_train(self, cfg: Any, model: Any) -> None:
-        _LOG.info("tokenloss: %s", hf.status(model))
+        if (status := hf.status(model)) != self._logged:  # Axolotl calls this twice for each run.
+            _LOG.info("tokenloss: %s", status)
+        self._logged = status
