@@ -15,7 +15,7 @@ NO_SECOND_ORDER = (
 
 
 def refuse_second_order() -> None:
-    """For a backward. Gradients are on there only under `create_graph=True`."""
+    """Call this in a backward, where grad mode is on only if `create_graph=True`."""
     if torch.is_grad_enabled():
         raise RuntimeError(NO_SECOND_ORDER)
 

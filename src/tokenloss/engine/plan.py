@@ -174,11 +174,9 @@ def _is_short_dense(source: LogitsSource, options: Options) -> bool:
 def _is_short_head(
     head: LogitsSource, options: Options, tokens: int, backend: ShortBackend
 ) -> bool:
-    weight, logits, work = (
-        filled(head.weight),
-        tokens * head.classes,
-        head.inputs.numel() * head.classes,
-    )
+    weight = filled(head.weight)
+    logits = tokens * head.classes
+    work = logits * head.inputs.shape[-1]
     if options.grad_samples is None:
         is_small = logits <= _SHORT_LOGITS and work <= _SHORT_WORK
     else:  # Sampling is meant to save memory, and its short call cannot skip masked tokens.

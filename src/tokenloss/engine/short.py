@@ -6,7 +6,7 @@ skipped the masked tokens, the gradient matmuls wait for the count of live ones.
 forward runs the gradient matmul too, and keeps only its result.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -48,7 +48,7 @@ def loss(
     if not any(needs_grad):
         return results
     node = leaf_node(source, options, needs_grad)
-    call = _Call(backend, source[2:], labels.temperature is not None, live, node)
+    call = _Call(backend, _without_tensors(source), labels.temperature is not None, live, node)
     value, *others = results
     if uniform is not None:
         return _SampledLoss.apply((value, call, kept, uniform, options), inputs, weight), *others
@@ -66,6 +66,11 @@ def _usable(weight: Tensor, classes: int) -> Tensor:
     if weight.dtype == torch.bfloat16 and weight.is_contiguous() and weight.data_ptr() % 16 == 0:
         return weight
     return weight.new_empty(weight.shape, dtype=torch.bfloat16).copy_(weight.detach())
+
+
+def _without_tensors(source: LogitsSource) -> LogitsSource:
+    """Only autograd may hold them until backward, so that its hooks can offload or free them."""
+    return source._replace(inputs=cast(Tensor, None), weight=None)
 
 
 def _put_live_first(
@@ -90,7 +95,7 @@ class _Call(NamedTuple):
     """What backward needs, besides the tensors that autograd saves."""
 
     backend: ShortBackend
-    settings: tuple  # the fields of a `LogitsSource` that follow the weight
+    source: LogitsSource  # without its tensors
     has_temperature: bool
     live: LiveTokens | None
     leaf_node: Node | None
@@ -115,7 +120,7 @@ class _Call(NamedTuple):
             if d_inputs is not None:
                 d_inputs.zero_()
             return
-        head = LogitsSource(kept.inputs, _usable(weight, classes), *self.settings)
+        head = self.source._replace(inputs=kept.inputs, weight=_usable(weight, classes))
         d_weight = None if d_weight is None else rows_of(d_weight, slice(0, classes))
         with on_device(upstream):
             self.backend.short.backward(
@@ -170,7 +175,8 @@ class _SampledLoss(torch.autograd.Function):
         ctx: Any, state: tuple[Tensor, _Call, Kept, Tensor, Options], *leaves: Tensor
     ) -> Tensor:
         value, ctx.call, kept, uniform, options = state
-        backend, source = ctx.call.backend, LogitsSource(leaves[0], leaves[1], *ctx.call.settings)
+        backend = ctx.call.backend
+        source = ctx.call.source._replace(inputs=leaves[0], weight=leaves[1])
         samples = empty_samples(LossSpec(source, options, TokenInputs(), ()), uniform.shape[0])
         block = block_of(source, "exponentials", kept.exponentials, slice(0, source.classes))
         token_inputs, _, _ = backend.short.unpack(source, kept.table, ctx.call.has_temperature)
@@ -183,9 +189,9 @@ class _SampledLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple:
         refuse_second_order()
         (inputs, weight, staged, table, *samples), call = ctx.saved_tensors, ctx.call
-        source, tokens = LogitsSource(inputs, weight, *call.settings), samples[0].shape[0]
-        operands = rows_of(staged, slice(0, tokens)), _usable(weight, source.classes)
-        head = LogitsSource(*operands, *call.settings)
+        source, tokens = call.source._replace(inputs=inputs, weight=weight), samples[0].shape[0]
+        staged = rows_of(staged, slice(0, tokens))
+        head = source._replace(inputs=staged, weight=_usable(weight, source.classes))
         token_inputs, stats, dlogprob = call.backend.short.unpack(head, table, call.has_temperature)
         needs_grad = *ctx.needs_input_grad[1:], False, False, False
         with on_device(upstream):
@@ -204,7 +210,7 @@ class _DenseLoss(torch.autograd.Function):
         ctx: Any, call: tuple[ShortBackend, LogitsSource, Labels], logits: Tensor
     ) -> Tensor:
         ctx.backend, source, labels = call
-        ctx.settings, ctx.is_spent = source[1:], False
+        ctx.source, ctx.is_spent = _without_tensors(source), False
         with on_device(logits):
             token_inputs, stat_grads = ctx.backend.short.weigh(labels)
             loss, gradient = _measure(ctx.backend, source, token_inputs, stat_grads)
@@ -217,7 +223,7 @@ class _DenseLoss(torch.autograd.Function):
         logits, gradient, live, target, dlogprob = ctx.saved_tensors
         with on_device(logits):
             if ctx.is_spent:  # The first backward has scaled the gradient and given it away.
-                source = LogitsSource(logits.contiguous(), *ctx.settings)
+                source = ctx.source._replace(inputs=logits.contiguous())
                 _, gradient = _measure(
                     ctx.backend, source, TokenInputs(live, target), Stats(dlogprob)
                 )

@@ -26,8 +26,8 @@ _STEP = tl.constexpr(1024)
 def popular_count(head: LogitsSource, classes: int, tokens: int, count: int) -> int:
     """How many classes go into the dense part.
 
-    That pays for a class that more than 1% of the tokens list. It needs bf16, because an fp32
-    matmul is slow and fp16 would underflow.
+    A class is faster there if more than 1% of the tokens list it. The dense part needs bf16,
+    because an fp32 matmul is slow and fp16 would underflow.
     """
     pays = tokens >= LEAST_TOKENS or tokens * count * head.inputs.shape[-1] >= LEAST_PRODUCTS
     return min(8 * count, classes // 16) // 16 * 16 if pays and head.dtype == torch.bfloat16 else 0

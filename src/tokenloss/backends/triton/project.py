@@ -26,7 +26,13 @@ from tokenloss.backends.triton.numerics import INF, LOWEST, exp, finite_gap
 from tokenloss.backends.triton.refine import refine
 from tokenloss.backends.triton.statistics import blank, finish, is_live, put
 from tokenloss.backends.triton.tiling import Tiling
-from tokenloss.backends.triton.views import TILE, BlockView, inv_temperature_of, squash, view_of
+from tokenloss.backends.triton.views import (
+    TILE,
+    BlockView,
+    inv_temperature_of,
+    transformed,
+    view_of,
+)
 
 SAFE_RANGE = tl.constexpr(40.0)
 """Nats above its row's offset that a logit may reach. bf16 would hold 88. But the row's factor is
@@ -144,12 +150,7 @@ def pick(
     logit = _dot(inputs + row * input_stride, weight + column * weight_stride, width)
     if u is not None:
         logit += _dot(u + row * rank, b + column * rank, rank)
-    if view.bias is not None:
-        logit += tl.load(view.bias + column).to(tl.float32)
-    if view.scale is not None:
-        logit *= view.scale
-    if view.softcap is not None:
-        logit = squash(view, logit) * view.softcap
+    logit, _ = transformed(view, logit, column)
     logit *= inv_temperature_of(token_inputs, row)
     tl.store(picked + row, tl.where(here, logit, -INF))
     # Where another rank holds the target, class 0 stands in. The likeliest class is above it by an

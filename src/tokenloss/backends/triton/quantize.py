@@ -96,5 +96,6 @@ def _hadamard():
 def _rotate(rows, hadamard):
     GROUPS: tl.constexpr = rows.numel // ROTATED
     rotated = dot(rows.reshape(GROUPS, ROTATED), hadamard, tl.zeros((GROUPS, ROTATED), tl.float32))
-    # Both operands get the same column order, so any will do. This one keeps a thread's together.
+    # The columns may be in any order, since both operands get the same one. In this order, the
+    # columns that one thread holds are next to each other.
     return rotated.reshape(GROUPS, ROTATED // 8, 4, 2).permute(0, 2, 1, 3).reshape(rows.shape)

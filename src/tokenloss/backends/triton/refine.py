@@ -9,9 +9,9 @@ from tokenloss.backends.protocol import Block, LogitsSource, TokenInputs, filled
 from tokenloss.backends.triton.estimates import exponents_of, place_of
 from tokenloss.backends.triton.launch import FUSING, remembering
 from tokenloss.backends.triton.matmul import Partials, rank_of
-from tokenloss.backends.triton.numerics import INF, LN2, LOWEST, exp, narrow, tanh
+from tokenloss.backends.triton.numerics import INF, LN2, LOWEST, exp, narrow
 from tokenloss.backends.triton.statistics import is_live
-from tokenloss.backends.triton.views import TILE, address, inv_temperature_of, view_of
+from tokenloss.backends.triton.views import TILE, address, inv_temperature_of, transformed, view_of
 
 REFINED = tl.constexpr(protocol.REFINED_TILES)
 _COLUMNS, _WARPS = 256, 4  # One warp spans the columns that are read at a time.
@@ -80,7 +80,7 @@ def _refine(
         new = _products(inputs + row * input_stride, weight + ids * weight_stride, WIDTH, COLUMNS)
         if RANK:
             new += _products(u + row * RANK, b + ids * RANK, RANK, 32)
-        new, slope = _capped(view, new, ids)
+        new, slope = transformed(view, new, ids)
         new *= inv_temperature_of(token_inputs, row)
 
         sums, moments = tl.load(partials.sums + at, changes, 0.0), 0.0
@@ -136,17 +136,3 @@ def _products(vector, rows, SIZE: tl.constexpr, STEP: tl.constexpr):
         theirs = tl.load(rows[:, None] + columns, columns < SIZE, 0.0)
         total += ours.to(tl.float32) * theirs.to(tl.float32)
     return tl.sum(total, 1)
-
-
-@triton.jit
-def _capped(view, logits, ids):
-    """The logits after the bias, the scale and the softcap, and the softcap's slope."""
-    slope = 1.0
-    if view.bias is not None:
-        logits += tl.load(view.bias + ids).to(tl.float32)
-    if view.scale is not None:
-        logits *= view.scale
-    if view.softcap is not None:
-        squashed = tanh(logits / view.softcap)
-        logits, slope = squashed * view.softcap, 1 - squashed * squashed
-    return logits, slope

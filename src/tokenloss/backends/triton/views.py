@@ -160,6 +160,20 @@ def squash(view, logits):
 
 
 @triton.jit
+def transformed(view, products, columns):
+    """Dot products after the bias, the scale and the softcap, and the softcap's slope."""
+    logits, slope = products, 1.0
+    if view.bias is not None:
+        logits += tl.load(view.bias + columns).to(tl.float32)
+    if view.scale is not None:
+        logits *= view.scale
+    if view.softcap is not None:
+        squashed = squash(view, logits)
+        logits, slope = squashed * view.softcap, tl.fma(squashed, -squashed, 1.0)
+    return logits, slope
+
+
+@triton.jit
 def address(view, row, columns):
     if view.places is not None:
         row = tl.load(view.places + row)
