@@ -126,7 +126,15 @@ def test_a_whole_model(tmp_path, capsys):
     assert ["unfused" in line for line in lines if "calls fused" in line] == [False, False]
 
 
+def test_a_model_takes_no_width_even_the_default_one(capsys):
+    width = command._DEFAULTS[_measure.training_setup()[0].type][1]
+    with pytest.raises(SystemExit, match="2"):
+        command.main(["--model", "any", "--hidden", str(width)])
+    assert "leave them out with --model" in capsys.readouterr().err
+
+
 def test_a_model_that_cannot_be_loaded_is_named(tmp_path, capsys):
+    pytest.importorskip("transformers")
     with pytest.raises(SystemExit, match="2"):
         command.main(["--model", str(tmp_path)])
     assert "--model: cannot load" in capsys.readouterr().err

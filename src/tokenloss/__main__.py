@@ -116,7 +116,8 @@ def _report_head(hidden: Tensor, weight: Tensor, target: Tensor) -> None:
     _print_rows(device, side("PyTorch", plain, 12 * tokens * classes), side("tokenloss", ours, 0))
     precise = "float64" if hidden.dtype == torch.float32 else "float32"
     print("\nMemory is above the inputs, and includes the gradients dH (hidden) and dW (weight).")
-    print(f"Errors are against the same formula in {precise}. Those of dH and dW are relative.")
+    print(f"Errors are against the same formula in {precise}.")
+    print("The loss's error is absolute. Those of dH and dW are relative.")
 
 
 def _report_model(parser: argparse.ArgumentParser, name: str, tokens: int) -> None:
@@ -125,11 +126,13 @@ def _report_model(parser: argparse.ArgumentParser, name: str, tokens: int) -> No
         parser.error(f"argument --tokens: got {tokens}; a model needs at least 2")
     try:
         steps = ModelSteps(name, tokens, device, dtype)
-    except (ImportError, OSError, ValueError) as error:
+    except ImportError as error:
+        parser.error(f"argument --model: {error}. It needs: pip install transformers")
+    except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         parser.error(
-            f"argument --model: cannot load {name!r}: {reason}\nGive the name or the folder of a "
-            "causal language model. This needs the transformers package."
+            f"argument --model: cannot load {name!r} from a folder or from the Hugging Face Hub: "
+            f"{reason}\nGive the folder or the name of a causal language model."
         )
     sequences, length = steps.tokens.shape
     print(f"{name}, forward and backward: {sequences} x {length:,} tokens")
@@ -149,6 +152,7 @@ def _report_model(parser: argparse.ArgumentParser, name: str, tokens: int) -> No
         _print_rows(device, *sides)
         print(f"tokenloss.hf.status: {tokenloss.hf.status(steps.enabled)}")
     print("\nMemory is above the weights, and includes their gradients.")
+    print("PyTorch holds several copies of the logits, so the saving can exceed their size.")
     print(
         "Errors are relative to PyTorch's step in the same precision, so they include its rounding."
     )
@@ -157,11 +161,7 @@ def _report_model(parser: argparse.ArgumentParser, name: str, tokens: int) -> No
 def main(argv: Sequence[str] | None = None) -> None:
     """Parse the command line and print the table."""
     device, dtype = _measure.training_setup()
-    parser = argparse.ArgumentParser(
-        "python -m tokenloss",
-        description=__doc__,
-        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
-    )
+    parser = argparse.ArgumentParser("python -m tokenloss", description=__doc__)
     tokens, width, classes = _DEFAULTS[device.type]
     add = functools.partial(parser.add_argument, type=_positive)
     parser.add_argument(
@@ -169,13 +169,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         metavar="NAME",
         help="a causal transformers model's name or folder, to measure whole",
     )
-    add("--tokens", default=tokens, metavar="N", help="tokens in a batch")
-    add("--hidden", default=width, metavar="H", help="width of the hidden states")
-    add("--vocab", default=classes, metavar="V", help="classes in the vocabulary")
+    add("--tokens", default=tokens, metavar="N", help=f"tokens in a batch (default: {tokens})")
+    add("--hidden", metavar="H", help=f"width of the hidden states (default: {width})")
+    add("--vocab", metavar="V", help=f"classes in the vocabulary (default: {classes})")
     arguments = parser.parse_args(argv)
-    tokens, width, classes = arguments.tokens, arguments.hidden, arguments.vocab
+    tokens, width, classes = arguments.tokens, arguments.hidden or width, arguments.vocab or classes
     if arguments.model is not None:
-        if (width, classes) != _DEFAULTS[device.type][1:]:
+        if arguments.hidden or arguments.vocab:
             parser.error("--hidden and --vocab come from the model; leave them out with --model")
         _report_model(parser, arguments.model, tokens)
         return

@@ -208,6 +208,8 @@ def test_refusals():
         hf.enable(build(), softcap=30)
     with pytest.raises(TypeError, match=r"enable\(\) has no option 'lasy'\. It takes lazy"):
         hf.enable(build(), lasy=True)
+    with pytest.raises(TypeError, match="lazy must be True or False, but is 'false'"):
+        hf.enable(build(), lazy="false")
     with pytest.raises(ValueError, match="memory_budget"):
         hf.enable(build(), memory_budget="plenty")
     inputs = batch()

@@ -29,7 +29,7 @@ from tokenloss.torch_compat import (
 )
 
 _USE_LAZY = "tokenloss.hf.enable(model, lazy=True)"
-_OR_DISABLE = "The results are right, but no memory is saved; tokenloss.hf.disable() ends this."
+_OR_DISABLE = "tokenloss cannot save memory here, so you may call tokenloss.hf.disable(model)."
 
 
 class Call(Observer):

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from tokenloss.checks import describe
 from tokenloss.hf.calls import notice_trl
 from tokenloss.hf.methods import Forward, Generate, Replicate
 from tokenloss.hf.state import State, Status
@@ -38,6 +39,8 @@ def enable(
         linear_options: for `tokenloss.linear`, such as `memory_budget` or `accumulate`.
     """
     inner = unwrap(model)
+    if not isinstance(lazy, bool):
+        raise TypeError(f"lazy must be True or False, but is {describe(lazy)}.")
     _check_options(linear_options)
     disable(inner)
     parameters = list(inspect.signature(type(inner).forward).parameters)[1:]
