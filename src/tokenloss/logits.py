@@ -10,6 +10,7 @@ from torch import Tensor
 from tokenloss import backends, shards
 from tokenloss.backends.protocol import LogitsSource
 from tokenloss.checks import (
+    check_bool,
     check_choice,
     check_floating,
     check_has_classes,
@@ -77,8 +78,7 @@ def linear(
     >>> linear(torch.randn(2, 5, 16), torch.randn(100, 16))[:, :-1].shape
     torch.Size([2, 4, 100])
     """
-    if not isinstance(accumulate, bool):
-        raise TypeError(f"accumulate must be True or False, but is {describe(accumulate)}.")
+    check_bool("accumulate", accumulate)
     check_choice("precision", precision, ("exact", "int8"))
     if isinstance(hidden, Logits):
         hidden = hidden._call(real, hidden, "linear")

@@ -206,7 +206,7 @@ def test_refusals():
         hf.enable(torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match="softcap=30"):
         hf.enable(build(), softcap=30)
-    with pytest.raises(TypeError, match=r"enable\(\) has no option 'lasy'\. It takes lazy"):
+    with pytest.raises(TypeError, match=r"no option 'lasy'\. It takes lazy, .*s, memory_budget, "):
         hf.enable(build(), lasy=True)
     with pytest.raises(TypeError, match="lazy must be True or False, but is 'false'"):
         hf.enable(build(), lazy="false")

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from tokenloss.checks import describe
+from tokenloss.checks import check_bool
 from tokenloss.hf.calls import notice_trl
 from tokenloss.hf.methods import Forward, Generate, Replicate
 from tokenloss.hf.state import State, Status
@@ -14,6 +14,9 @@ from tokenloss.logits import linear
 from tokenloss.losses.keywords import LinearKeywords
 
 Model = TypeVar("Model", bound=nn.Module)
+
+# The keywords of `linear` that `enable` reads from the model, and so does not take.
+_FROM_THE_MODEL = ("bias", "scale", "softcap", "vocab_size", "low_rank")
 
 
 def enable(
@@ -39,8 +42,7 @@ def enable(
         linear_options: for `tokenloss.linear`, such as `memory_budget` or `accumulate`.
     """
     inner = unwrap(model)
-    if not isinstance(lazy, bool):
-        raise TypeError(f"lazy must be True or False, but is {describe(lazy)}.")
+    check_bool("lazy", lazy)
     _check_options(linear_options)
     disable(inner)
     parameters = list(inspect.signature(type(inner).forward).parameters)[1:]
@@ -106,7 +108,7 @@ def unwrap(model: nn.Module) -> Any:
 
 
 def _check_options(options: dict[str, Any]) -> None:
-    for name in ("bias", "scale", "softcap", "vocab_size", "low_rank"):
+    for name in _FROM_THE_MODEL:
         if name in options:
             raise TypeError(
                 f"{name}={options[name]!r} would change the model's loss. Leave it out: enable() "
@@ -118,9 +120,10 @@ def _check_options(options: dict[str, Any]) -> None:
             "vocabulary, use tokenloss.Head."
         )
     if unknown := options.keys() - LinearKeywords.__annotations__.keys():
+        refused = *_FROM_THE_MODEL, "group", "shard_sizes"
+        taken = ", ".join(name for name in LinearKeywords.__annotations__ if name not in refused)
         raise TypeError(
-            f"enable() has no option {min(unknown)!r}. It takes lazy, strict, eval_logits, "
-            "memory_budget, skip_masked, grad_samples, backend, accumulate and precision."
+            f"enable() has no option {min(unknown)!r}. It takes lazy, strict, eval_logits, {taken}."
         )
     stand_in = torch.empty(1, 1, device="cpu")
     linear(stand_in, stand_in, **options)
