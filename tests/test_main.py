@@ -133,6 +133,16 @@ def test_a_model_takes_no_width_even_the_default_one(capsys):
     assert "leave them out with --model" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("missing", ["transformers", "einops"])
+def test_only_a_missing_transformers_is_blamed_on_transformers(missing, capsys):
+    error = ModuleNotFoundError(f"No module named {missing!r}", name=missing)
+    with mock.patch.object(command, "ModelSteps", side_effect=error), pytest.raises(SystemExit):
+        command.main(["--model", "any"])
+    message = capsys.readouterr().err
+    assert f"--model: No module named {missing!r}" in message
+    assert ("pip install transformers" in message) == (missing == "transformers")
+
+
 def test_a_model_that_cannot_be_loaded_is_named(tmp_path, capsys):
     pytest.importorskip("transformers")
     with pytest.raises(SystemExit, match="2"):

@@ -127,7 +127,8 @@ def _report_model(parser: argparse.ArgumentParser, name: str, tokens: int) -> No
     try:
         steps = ModelSteps(name, tokens, device, dtype)
     except ImportError as error:
-        parser.error(f"argument --model: {error}. It needs: pip install transformers")
+        fix = ". Install it with: pip install transformers" if error.name == "transformers" else ""
+        parser.error(f"argument --model: {error}{fix}")
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         parser.error(
