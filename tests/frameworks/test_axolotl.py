@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import yaml
 from axolotl.cli.config import load_cfg
@@ -65,6 +67,16 @@ def test_its_settings_reach_enable(tmp_path):
     PluginManager.get_instance().post_model_load(cfg, model)
     with pytest.raises(RuntimeError, match="would have to compute the full logits"):
         model(tiny.batch()[0]).logits.std()
+
+
+def test_each_run_logs_its_status_once():
+    plugin, cfg = Plugin(), DictDefault()
+    with mock.patch("tokenloss.integrations.axolotl._LOG") as log:
+        for run in 1, 2:
+            plugin.post_model_load(cfg, model := tiny.model())
+            plugin.post_train(cfg, model)
+            plugin.post_train(cfg, model)
+            assert log.info.call_count == run
 
 
 def test_another_fused_loss_is_refused():

@@ -45,6 +45,7 @@ class Plugin(_BasePlugin):
                     f"either {name} or the tokenloss plug-in from the config."
                 )
         hf.enable(model, **{"lazy": True, **(cfg.get("tokenloss") or {})})
+        self._logged = None
 
     def post_train(self, cfg: Any, model: Any) -> None:
         if (status := hf.status(model)) != self._logged:  # Axolotl calls this twice for each run.
