@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import tokenloss.hf
 from benchmarks import peers
 from benchmarks.problems import OURS, Problem
+from tokenloss._model_steps import copy_sharing_parameters
 
 
 def models(shape, sequences, lazy=False):
@@ -33,8 +34,8 @@ def models(shape, sequences, lazy=False):
     with torch.device(shape.device):
         stock = transformers.AutoModelForCausalLM.from_config(config, dtype=shape.dtype).train()
         tokens = torch.randint(shape.classes, (sequences, shape.tokens // sequences))
-    shared = {id(parameter): parameter for parameter in stock.parameters()}
-    return stock, tokenloss.hf.enable(copy.deepcopy(stock, shared), lazy=lazy, strict=True), tokens
+    enabled = tokenloss.hf.enable(copy_sharing_parameters(stock), lazy=lazy, strict=True)
+    return stock, enabled, tokens
 
 
 def qwen3(shape, sequences):

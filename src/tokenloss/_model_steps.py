@@ -33,18 +33,21 @@ LOSSES: dict[str, Loss] = {
 }
 
 
-class ModelSteps:
-    """A pretrained model, twice over, and a batch of about `count` random tokens.
+def copy_sharing_parameters(model: Any) -> Any:
+    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
-    The two copies share their parameters, and only `enabled` has lazy logits. Dropout is off.
+
+class ModelSteps:
+    """Two copies of a pretrained model, and a batch of about `count` random tokens.
+
+    The copies share their parameters, and only `enabled` has lazy logits. Dropout is off.
     """
 
     def __init__(self, name: str, count: int, device: torch.device, dtype: torch.dtype) -> None:
         from transformers import AutoModelForCausalLM
 
         self.stock = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
-        shared = {id(parameter): parameter for parameter in self.stock.parameters()}
-        self.enabled = copy.deepcopy(self.stock, shared)
+        self.enabled = copy_sharing_parameters(self.stock)
         config = self.stock.config.get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or _LONGEST
         sequences = -(-count // min(positions, _LONGEST))

@@ -22,8 +22,10 @@ Candidates = tuple[tuple[Schedule, float], ...]
 
 MIB = 2**20
 VOCAB_CHUNK_STEP = 512
-_MOST_ROWS = 8192  # More would gain no speed, and their operands and partial sums would add up.
-_LARGE_ROW = 2**13  # bytes of those for one token; such a head keeps a GPU busy with half the rows
+# The most tokens in a chunk that sums no gradient. More would take memory and gain no speed.
+_MOST_ROWS = 8192
+# If one token's operands and partial sums take this many bytes, half those tokens fill a GPU.
+_LARGE_ROW = 2**13
 
 
 class DeviceDefaults(NamedTuple):

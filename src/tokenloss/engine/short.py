@@ -69,7 +69,7 @@ def _usable(weight: Tensor, classes: int) -> Tensor:
 
 
 def _without_tensors(source: LogitsSource) -> LogitsSource:
-    """Only autograd may hold them until backward, so that its hooks can offload or free them."""
+    """A copy to keep until backward. Autograd saves the tensors, so its hooks can offload them."""
     return source._replace(inputs=cast(Tensor, None), weight=None)
 
 
