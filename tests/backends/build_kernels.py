@@ -105,6 +105,8 @@ def every_kernel():
         adapted = head(width=width, low_rank=(leaf(16, rank), leaf(16384, rank)))
         tokenloss.cross_entropy(adapted, target).backward()
     tokenloss.cross_entropy(existing, target).backward()
+    with torch.no_grad():
+        tokenloss.cross_entropy(existing, target)
     tokenloss.cross_entropy(tokenloss.dense(leaf(16, 32000), backend="triton"), target).backward()
     masked = target.where(torch.arange(16) % 2 == 0, -100)
     options = {"normalizer": torch.tensor(3), "temperature": 0.7}

@@ -95,7 +95,7 @@ def events(monkeypatch):
             value = loss(problem.lazy(), *arguments, **options)
             if problem.options.get("accumulate"):
                 value.backward(one)
-            else:
+            elif torch.is_grad_enabled():
                 torch.autograd.grad(value, leaves, one)
         return recorder.events
 
@@ -136,6 +136,8 @@ def test_the_launches_of_a_short_call_on_existing_logits(events):
     problem = make(TRITON, "dense", BF16, tokens=(4,))
     found = events(tl.cross_entropy, problem, problem.ignoring())
     assert found == ["_weigh", "_softmax", "_weighted_sum", "_scale"]
+    with torch.no_grad():
+        assert events(tl.cross_entropy, problem, problem.ignoring()) == found[:-1]
 
 
 @general_path()

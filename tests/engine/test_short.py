@@ -100,6 +100,29 @@ def test_the_labels_may_change_before_backward(short_calls, source):
     assert_identical(torch.autograd.grad(loss, leaves), before)
 
 
+@pytest.mark.parametrize("short_calls", [math.inf], indirect=True)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize(
+    ("head", "options"),
+    [
+        ({}, {}),
+        ({"dtype": BF16, "vocab_size": 257}, {"reduction": "sum", "shift": True}),
+        ({"scale": 0.5, "softcap": 5.0}, {"normalizer": 7}),
+    ],
+    ids=["plain", "padded", "softcap"],
+)
+def test_existing_logits_without_a_gradient(short_calls, mode, head, options):
+    frozen = ("logits",) if mode is torch.enable_grad else ()
+    problem = make(TRITON, "dense", frozen=frozen, **head)
+    target, before = problem.ignoring(), problem.tensors["logits"].detach().clone()
+    expected = reference.cross_entropy(problem.full().detach().double(), target, **options)
+    with mode():
+        loss = tl.cross_entropy(problem.lazy(), target, **options)
+    assert not loss.requires_grad
+    torch.testing.assert_close(loss, expected.float())
+    assert_identical(problem.tensors["logits"].detach(), before)
+
+
 def test_a_hook_that_rounds_saved_activations_spoils_nothing(short_calls):
     problem = make(TRITON, dtype=BF16)
     expected = run(tl.cross_entropy, problem, problem.ignoring())

@@ -83,9 +83,12 @@ class ShortCalls(Protocol):
         """A copy of the labels, and the cross-entropy's gradient for each token's logprob."""
 
     def dense(
-        self, logits: Block, token_inputs: TokenInputs, stat_grads: Stats, out: Block
+        self, logits: Block, token_inputs: TokenInputs, stat_grads: Stats, out: Block | None
     ) -> Tensor:
-        """The cross-entropy of existing logits, given what `weigh` returns. Fills its gradient."""
+        """The cross-entropy of existing logits, given what `weigh` returns.
+
+        If there is an `out`, the logits' gradient is written to it.
+        """
 
 
 class ShortBackend(Backend, Protocol):

@@ -166,9 +166,9 @@ def short_backend(
 
 def _is_short_dense(source: LogitsSource, options: Options) -> bool:
     logits = source.inputs
-    has_gradient = logits.requires_grad and torch.is_grad_enabled() and not logits.is_inference()
-    is_plain = source.dtype in _WIDE_RANGE and logits.is_contiguous() and not options.overwrite
-    return has_gradient and is_plain
+    if logits.requires_grad and logits.is_inference():  # Autograd could not save it.
+        return False
+    return source.dtype in _WIDE_RANGE and logits.is_contiguous() and not options.overwrite
 
 
 def _is_short_head(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from tokenloss.backends.protocol import LogitsSource, Sparse, Stats, TokenInputs, filled
+from tokenloss.backends.protocol import Block, LogitsSource, Sparse, Stats, TokenInputs, filled
 from tokenloss.backends.short import ClippedPolicy, Kept, Labels, ShortBackend
 from tokenloss.engine.accumulation import grad_to_add_into, leaf_node
 from tokenloss.engine.blocks import TokenRows, block_of, rows_of
@@ -35,10 +35,13 @@ def loss(
     """The cross-entropy alone or, given a `policy`, the fields of a `PolicyOutput`."""
     inputs, weight = source.inputs, source.weight
     log(source, backend, lambda: "short call")
-    if weight is None:
-        return (_DenseLoss.apply((backend, source, labels), inputs),)
-    uniform = draw_uniform(source, options)
     tracks = torch.is_grad_enabled()
+    if weight is None:
+        if tracks and inputs.requires_grad:
+            return (_DenseLoss.apply((backend, source, labels), inputs),)
+        with on_device(inputs):
+            return (_measure(backend, source, *backend.short.weigh(labels), None),)
+    uniform = draw_uniform(source, options)
     needs_grad = tracks and inputs.requires_grad, tracks and weight.requires_grad
     with on_device(inputs):
         head = source._replace(inputs=inputs.contiguous(), weight=_usable(weight, source.classes))
@@ -213,7 +216,8 @@ class _DenseLoss(torch.autograd.Function):
         ctx.source, ctx.is_spent = _without_tensors(source), False
         with on_device(logits):
             token_inputs, stat_grads = ctx.backend.short.weigh(labels)
-            loss, gradient = _measure(ctx.backend, source, token_inputs, stat_grads)
+            gradient = torch.empty_like(logits)
+            loss = _measure(ctx.backend, source, token_inputs, stat_grads, gradient)
         ctx.save_for_backward(logits, gradient, *token_inputs[:2], stat_grads.logprob)
         return loss
 
@@ -224,20 +228,24 @@ class _DenseLoss(torch.autograd.Function):
         with on_device(logits):
             if ctx.is_spent:  # The first backward has scaled the gradient and given it away.
                 source = ctx.source._replace(inputs=logits.contiguous())
-                _, gradient = _measure(
-                    ctx.backend, source, TokenInputs(live, target), Stats(dlogprob)
-                )
+                gradient = torch.empty_like(source.inputs)
+                _measure(ctx.backend, source, TokenInputs(live, target), Stats(dlogprob), gradient)
             ctx.is_spent, matrix = True, TokenRows.of(gradient).matrix
             ctx.backend.scale_rows(matrix, upstream, matrix)
         return None, gradient.data  # Without `.data`, autograd would copy a tensor that is saved.
 
 
 def _measure(
-    backend: ShortBackend, source: LogitsSource, token_inputs: TokenInputs, stat_grads: Stats
-) -> tuple[Tensor, Tensor]:
-    gradient, classes = torch.empty_like(source.inputs), slice(0, source.classes)
-    logits, out = [
-        block_of(source, "logits", TokenRows.of(x).matrix, classes)
-        for x in (source.inputs, gradient)
-    ]
-    return backend.short.dense(logits, token_inputs, stat_grads, out), gradient
+    backend: ShortBackend,
+    source: LogitsSource,
+    token_inputs: TokenInputs,
+    stat_grads: Stats,
+    gradient: Tensor | None,
+) -> Tensor:
+    """The cross-entropy of existing logits. Fills `gradient`, if there is one."""
+
+    def block(values: Tensor) -> Block:
+        return block_of(source, "logits", TokenRows.of(values).matrix, slice(0, source.classes))
+
+    out = None if gradient is None else block(gradient)
+    return backend.short.dense(block(source.inputs), token_inputs, stat_grads, out)

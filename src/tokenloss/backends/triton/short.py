@@ -185,12 +185,12 @@ class TritonShortCalls:
         return parts.token_inputs(has_temperature), parts.stats(), parts.dlogprob
 
     def dense(
-        self, logits: Block, token_inputs: TokenInputs, stat_grads: Stats, out: Block
+        self, logits: Block, token_inputs: TokenInputs, stat_grads: Stats, out: Block | None
     ) -> Tensor:
         dlogprob = filled(stat_grads.logprob)
         logprob, row_offset, log_total = (torch.empty_like(dlogprob) for _ in range(3))
         stats = Stats(logprob, row_offset=row_offset, log_total=log_total)
-        softmax(logits, token_inputs, stats, stat_grads, out, measure=True)
+        softmax(logits, token_inputs, stats, None if out is None else stat_grads, out, measure=True)
         return objectives.weighted_sum(dlogprob, logprob)
 
     def _find(self, head: LogitsSource, view: BlockView, *options: Any) -> Launches:
