@@ -143,8 +143,17 @@ def test_only_a_missing_transformers_is_blamed_on_transformers(missing, capsys):
     assert ("pip install transformers" in message) == (missing == "transformers")
 
 
-def test_a_model_that_cannot_be_loaded_is_named(tmp_path, capsys):
+@pytest.mark.parametrize("fault", ["missing", "empty", "damaged"])
+def test_a_model_that_cannot_be_loaded_is_named(fault, tmp_path, capsys):
     pytest.importorskip("transformers")
+    from hf.models import build
+
+    folder = tmp_path / "absent" if fault == "missing" else tmp_path
+    if fault == "damaged":
+        build().save_pretrained(folder)
+        (folder / "model.safetensors").write_bytes(b"cut short")
     with pytest.raises(SystemExit, match="2"):
-        command.main(["--model", str(tmp_path)])
-    assert "--model: cannot load" in capsys.readouterr().err
+        command.main(["--model", str(folder)])
+    message = capsys.readouterr().err
+    assert f"--model: cannot load {str(folder)!r}" in message
+    assert ("it is not a folder" in message) == (fault == "missing")

@@ -129,11 +129,13 @@ def _report_model(parser: argparse.ArgumentParser, name: str, tokens: int) -> No
     except ImportError as error:
         fix = ". Install it with: pip install transformers" if error.name == "transformers" else ""
         parser.error(f"argument --model: {error}{fix}")
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Each library that reads a checkpoint has its own errors.
         reason = str(error).strip().partition("\n")[0]
+        if not os.path.isdir(name):
+            reason = f"it is not a folder, and the Hugging Face Hub's client says: {reason}"
         parser.error(
-            f"argument --model: cannot load {name!r} from a folder or from the Hugging Face Hub: "
-            f"{reason}\nGive the folder or the name of a causal language model."
+            f"argument --model: cannot load {name!r}: {reason}\n"
+            "Give the folder or the name of a causal language model."
         )
     sequences, length = steps.tokens.shape
     print(f"{name}, forward and backward: {sequences} x {length:,} tokens")

@@ -102,8 +102,9 @@ def unwrap(model: nn.Module) -> Any:
         with_heads = (each for each in found if each.get_output_embeddings() is not None)
         return model if model is found[0] else next(with_heads, found[0])
     raise TypeError(
-        f"model must be a transformers model or wrap one, but is a {type(model).__name__}. For a "
-        "model of your own, use tokenloss.Head."
+        f"model must be a transformers model or wrap one, but is a {type(model).__name__}. Pass "
+        "what from_pretrained returns, or the .model of a Trainer or a pipeline. For a model of "
+        "your own, use tokenloss.Head."
     )
 
 
