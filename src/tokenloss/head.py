@@ -92,7 +92,8 @@ class Head(nn.Linear):
     def forward(self, input: Tensor, fn: Callable[[Logits], Any] | None = None) -> Any:
         if self.lazy and fn is None:
             observer = Observer(self.strict, self._warned)
-            logits = lazy_output(self, input, self.linear_options, observer, leaves_model=True)
+            options = self.linear_options
+            logits = lazy_output(self, input, self.weight, options, observer, leaves_model=True)
             result: Any = for_caller(logits)
             return _Finished(result) if is_distributed(input) else result
         logits = linear(input, self.weight, self.bias, **self.linear_options)

@@ -18,6 +18,7 @@ from tokenloss.torch_compat import breaks_graph, is_managed_by_fsdp, may_break_g
 def lazy_output(
     module: nn.Linear,
     hidden: Tensor,
+    weight: Tensor,
     options: dict[str, Any],
     observer: Observer,
     *,
@@ -26,11 +27,12 @@ def lazy_output(
 ) -> Logits:
     """Lazy logits for the forward of `module` to return. They outlast the module's hooks.
 
-    `leaves_model` says that the model will return them too. `has_adapter` says that more terms
-    will be added to them while the weight is still gathered.
+    `weight` is the module's. The caller reads it just once, since a parametrisation may be random.
+    `leaves_model` says that the model will return the logits too. `has_adapter` says that more
+    terms will be added to them while the weight is still gathered.
     """
-    arguments = module, hidden, options, observer, leaves_model, has_adapter
-    if torch.compiler.is_compiling() and _is_sharded(module) and may_break_graph():
+    arguments = module, hidden, weight, options, observer, leaves_model, has_adapter
+    if torch.compiler.is_compiling() and _is_sharded(module, weight) and may_break_graph():
         return _lazy_output_eagerly(*arguments)
     return _lazy_output(*arguments)
 
@@ -45,12 +47,12 @@ def for_caller(logits: Logits) -> Logits | Tensor:
 def _lazy_output(
     module: nn.Linear,
     hidden: Tensor,
+    weight: Tensor,
     options: dict[str, Any],
     observer: Observer,
     leaves_model: bool,
     has_adapter: bool,
 ) -> Any:
-    weight: Tensor = module.weight
     bias: Tensor | None = module.bias
     if hasattr(weight, "ds_id"):  # ZeRO-3 empties the parameter, but a view keeps its memory.
         weight, bias = weight.view_as(weight), None if bias is None else bias.view_as(bias)
@@ -71,8 +73,8 @@ def _for_caller(logits: Logits) -> Tensor:
     return as_tensor(logits)
 
 
-def _is_sharded(module: nn.Linear) -> bool:
-    return is_managed_by_fsdp(module) or hasattr(module.weight, "ds_id")
+def _is_sharded(module: nn.Linear, weight: Tensor) -> bool:
+    return is_managed_by_fsdp(module) or hasattr(weight, "ds_id")
 
 
 _lazy_output_eagerly, _for_caller_eagerly = breaks_graph(_lazy_output), breaks_graph(_for_caller)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from tokenloss.head import Head
-from tokenloss.hf.heads import forward_name, has_plain_weight, projections
+from tokenloss.hf.heads import forward_name, is_plain_weight, projections
 from tokenloss.hf.shadow import Shadow
 from tokenloss.hf.state import Receipt, State
 from tokenloss.hf.trl_kernels import is_trl_enabled
@@ -155,7 +155,8 @@ class _LazyForward:
             call.was_read = True
             call.size = call.size or _size(input, layer.out_features, input.dtype)
             return Head.forward(layer, input, fn)  # type: ignore[arg-type]
-        if options.get("group") is None and not has_plain_weight(layer, input):
+        weight = layer.weight
+        if options.get("group") is None and not is_plain_weight(weight, input):
             call.give_up("the head's weight is quantised or split over devices", _OR_DISABLE)
         elif has_saved_tensor_hooks() and not call.was_checkpointed:
             # The checkpoint's second run comes after this call, and would meet the stock head.
@@ -166,6 +167,7 @@ class _LazyForward:
             logits = lazy_output(
                 layer,
                 input,
+                weight,
                 options,
                 call,
                 leaves_model=call.state.lazy,

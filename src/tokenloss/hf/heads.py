@@ -46,9 +46,8 @@ def projections(head: Any) -> list[nn.Linear] | str:
     return layers
 
 
-def has_plain_weight(layer: nn.Linear, hidden: Tensor) -> bool:
+def is_plain_weight(weight: Tensor, hidden: Tensor) -> bool:
     """Asked inside the layer's forward, when FSDP or offloading has put the weight in place."""
-    weight = layer.weight
     is_ordinary = type(weight) in (Tensor, nn.Parameter) and weight.is_floating_point()
     return is_ordinary and weight.dim() == 2 and weight.shape[1] == hidden.shape[-1]
 
