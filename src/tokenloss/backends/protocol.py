@@ -68,6 +68,7 @@ class LogitsSource(NamedTuple):
     dtype: torch.dtype  # of the matmul's operands
     class_weight: Tensor | None = None  # for `Stats.weighted_logit`
     shard: Shard | None = None
+    fingerprint: Tensor | None = None  # of the weight, or of existing logits; see `verified`
 
     @property
     def vocab(self) -> int:
@@ -90,7 +91,8 @@ class LogitsSource(NamedTuple):
 
     def detach(self, device: torch.device | None = None) -> "LogitsSource":
         fields: list[Any] = [x if x is None else x.detach().to(device) for x in self.leaves]
-        fields += self[len(fields) :]
+        fields += self[len(fields) : -1]
+        fields.append(None if self.fingerprint is None else self.fingerprint.to(device))
         return LogitsSource(*fields)
 
     def span(self, block: "Block") -> slice:

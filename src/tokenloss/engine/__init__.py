@@ -5,8 +5,10 @@ from torch import Tensor
 
 from tokenloss.backends.protocol import LogitsSource, Stats
 from tokenloss.backends.short import ClippedPolicy, Labels
-from tokenloss.engine import autograd, ops, plan, sampled, short
+from tokenloss.engine import autograd, ops, passes, plan, sampled, short
 from tokenloss.engine.accumulation import needs_eager_mode
+from tokenloss.engine.chunking import Candidates
+from tokenloss.engine.saved import Gradients, Saved, shaped_like
 from tokenloss.engine.spec import LossSpec, NeedsGrad, Options, Reduction, mapped
 from tokenloss.torch_compat import call_eagerly, uncompiled
 
@@ -49,6 +51,30 @@ def short_loss(
     if backend is None:
         return None
     return uncompiled(short.loss)(backend, source, options, labels, policy)
+
+
+def measure(spec: LossSpec, needs_grad: NeedsGrad, keep: bool) -> tuple[Stats, Saved]:
+    """A forward without autograd. With `keep`, it may keep logits to spare backward a matmul."""
+    allowed: Candidates = (("keep", 1), ("recompute", 1)) if keep else (("recompute", 1),)
+    saved = passes.forward(spec, needs_grad, None, allowed if any(needs_grad) else None)
+    return saved.stats, saved
+
+
+def differentiate(
+    spec: LossSpec,
+    needs_grad: NeedsGrad,
+    saved: Saved,
+    stat_grads: Stats,
+    into: Tensor | None = None,
+    stats: Stats | None = None,
+) -> Gradients:
+    """The backward of `measure`. Given `into`, the weight's gradient is added to it.
+
+    If forward had no target, and an entropy among its differentiable statistics, `spec` may now
+    have a target, ids and a mask. `stats` are then forward's, with the logprobs of those classes.
+    """
+    saved = saved if stats is None else saved._replace(stats=stats)
+    return shaped_like(spec.student, passes.backward(spec, needs_grad, saved, stat_grads, into))
 
 
 def needs_input_grad(spec: LossSpec) -> NeedsGrad:

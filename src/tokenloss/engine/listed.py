@@ -15,6 +15,7 @@ from tokenloss import parallel
 from tokenloss.backends import choose_backend, support
 from tokenloss.backends.protocol import Backend, LogitsSource, SupportTable, TokenInputs, precise
 from tokenloss.engine.accumulation import grad_to_add_into, leaf_node, needs_eager_mode
+from tokenloss.engine.fingerprint import verified
 from tokenloss.engine.gather import gather_bytes, gather_gradients, gathered_logits
 from tokenloss.engine.packing import pack, put_back, set_aside, unpack
 from tokenloss.engine.passes import on_device
@@ -70,7 +71,7 @@ class _Call(NamedTuple):
     ids: Tensor
 
     def forward(self) -> Tensor:
-        source, ids, backend = self.source, self._local_ids(), self._backend()
+        source, ids, backend = verified(self.source), self._local_ids(), self._backend()
         if source.weight is not None:
             self._check_budget(backend)
             logits = gathered_logits(source, None, ids, self.options.memory_budget, backend)
@@ -83,7 +84,7 @@ class _Call(NamedTuple):
         return logits if source.shard is None else parallel.sum_(logits, source.shard)
 
     def backward(self, grads: Tensor, into: Tensor | None = None) -> Gradients:
-        source, ids, budget = self.source, self._local_ids(), self.options.memory_budget
+        source, ids, budget = verified(self.source), self._local_ids(), self.options.memory_budget
         if source.weight is not None:
             with on_device(ids):
                 found = gather_gradients(

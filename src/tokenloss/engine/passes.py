@@ -16,6 +16,7 @@ from torch import Tensor
 from tokenloss.backends.protocol import Backend, LogitsSource, Stats
 from tokenloss.engine.chunking import MIB, Candidates, Chunking
 from tokenloss.engine.chunks import ChunkLoop
+from tokenloss.engine.fingerprint import verified
 from tokenloss.engine.live import LiveTokens, may_skip_masked, spread
 from tokenloss.engine.plan import Plan, plan_for
 from tokenloss.engine.plan import backend_for as backend_for
@@ -71,6 +72,7 @@ def forward_rows(
     allowed: Candidates | None = None,
 ) -> tuple[Saved, Reducer | None]:
     """Measure the live tokens and evaluate the reduction. The stream schedule makes gradients."""
+    spec = _verified(spec)
     plan = plan_for(spec, needs_grad, reduction is not None, allowed)
     live = LiveTokens(spec)
     # Sized for all the tokens first, so that whether a budget suffices does not hang on the mask.
@@ -102,11 +104,17 @@ def backward_rows(
     stat_grads: Stats,
     into: Tensor | None = None,
 ) -> Gradients:
+    spec = _verified(spec)
     plan = plan_for(spec, needs_grad, scalar=False)
     with on_device(spec.student.inputs):
         live = LiveTokens(spec, saved.live_indices, saved.clean)
         loop = ChunkLoop(spec, plan, saved.chunking, live, saved.weight)
         return loop.backward(saved, mapped(stat_grads, Tensor.contiguous), into)
+
+
+def _verified(spec: LossSpec) -> LossSpec:
+    teacher = None if spec.teacher is None else verified(spec.teacher)
+    return spec._replace(student=verified(spec.student), teacher=teacher)
 
 
 def log(student: LogitsSource, backend: Backend, describe: Callable[[], str]) -> None:

@@ -14,6 +14,7 @@ from tokenloss.engine import fused_selection
 from tokenloss.engine.blocks import take_block
 from tokenloss.engine.chunking import cut
 from tokenloss.engine.chunks import logits_of
+from tokenloss.engine.fingerprint import verified
 from tokenloss.engine.formats import RAW_LOGITS
 from tokenloss.engine.packing import pack, unpack
 from tokenloss.engine.passes import on_device
@@ -41,6 +42,7 @@ def largest(spec: LossSpec, count: int) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def _draw(spec: LossSpec, generator: torch.Generator | None) -> tuple[Tensor, Tensor]:
+    spec = spec._replace(student=verified(spec.student))
     backend, student = backend_for(spec), spec.student
     drawn = student.inputs.new_empty(spec.tokens, dtype=torch.int64)
     stats = empty_stats(spec, ["logprob", *spec.columns], spec.tokens)
@@ -66,6 +68,7 @@ def _draw(spec: LossSpec, generator: torch.Generator | None) -> tuple[Tensor, Te
 
 @torch.no_grad()
 def _largest(spec: LossSpec, count: int) -> tuple[Tensor, Tensor]:
+    spec = spec._replace(student=verified(spec.student))
     backend = backend_for(spec)
     ids, logprobs = _empty_choices(spec, count)
     shard, here = spec.student.shard, min(count, spec.student.classes)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tokenloss import engine
 from tokenloss.backends.protocol import LogitsSource, Stats, TokenInputs, filled, precise
 from tokenloss.engine import passes
-from tokenloss.engine.chunking import Candidates
 from tokenloss.engine.gather import gather_gradients, gathered_logits
 from tokenloss.engine.saved import Gradients, Saved, shaped_like
 from tokenloss.engine.spec import LossSpec, NeedsGrad, Options
@@ -46,11 +46,7 @@ class SharedPass:
 
     def measure(self, needs_grad: NeedsGrad, keep: bool) -> None:
         """Run the forward pass. With `keep`, it may keep logits to spare backward a matmul."""
-        allowed: Candidates = (("keep", 1), ("recompute", 1)) if keep else (("recompute", 1),)
-        self._saved = passes.forward(
-            self.spec, needs_grad, None, allowed if any(needs_grad) else None
-        )
-        self.stats = self._saved.stats
+        self.stats, self._saved = engine.measure(self.spec, needs_grad, keep)
 
     def release(self) -> None:
         """Free the kept logits. A later backward computes them again."""
@@ -125,10 +121,8 @@ class SharedPass:
             token_inputs = token_inputs._replace(ids=ids[:, 1:].contiguous())
             stats = stats._replace(id_logprobs=logprobs[:, 1:].contiguous())
             stat_grads["id_logprobs"] = grads[:, 1:]
-        saved = saved._replace(stats=stats)
-        return passes.backward(
-            spec._replace(token_inputs=token_inputs), needs_grad, saved, Stats(**stat_grads), into
-        )
+        spec = spec._replace(token_inputs=token_inputs)
+        return engine.differentiate(spec, needs_grad, saved, Stats(**stat_grads), into, stats)
 
     def _merge(self, gathers: Sequence[Read]) -> tuple[Tensor, Tensor]:
         """Each token's distinct ids, padded with -1, and the summed gradient of each."""

@@ -16,6 +16,7 @@ from tokenloss.backends.protocol import Block, LogitsSource, Sparse, Stats, Toke
 from tokenloss.backends.short import ClippedPolicy, Kept, Labels, ShortBackend
 from tokenloss.engine.accumulation import grad_to_add_into, leaf_node
 from tokenloss.engine.blocks import TokenRows, block_of, rows_of
+from tokenloss.engine.fingerprint import verified
 from tokenloss.engine.live import LiveTokens, may_skip_masked
 from tokenloss.engine.passes import log, on_device
 from tokenloss.engine.plain import refuse_second_order
@@ -23,6 +24,7 @@ from tokenloss.engine.sampled import draw_uniform
 from tokenloss.engine.saved import empty_samples, shaped_like
 from tokenloss.engine.sparse_grad import SparseGradient
 from tokenloss.engine.spec import LossSpec, Options
+from tokenloss.torch_compat import backward_retains_graph
 
 
 def loss(
@@ -34,6 +36,7 @@ def loss(
 ) -> tuple[Tensor, ...]:
     """The cross-entropy alone or, given a `policy`, the fields of a `PolicyOutput`."""
     inputs, weight = source.inputs, source.weight
+    fingerprint, source = source.fingerprint, verified(source)
     log(source, backend, lambda: "short call")
     tracks = torch.is_grad_enabled()
     if weight is None:
@@ -44,13 +47,16 @@ def loss(
     uniform = draw_uniform(source, options)
     needs_grad = tracks and inputs.requires_grad, tracks and weight.requires_grad
     with on_device(inputs):
-        head = source._replace(inputs=inputs.contiguous(), weight=_usable(weight, source.classes))
+        head = source._replace(
+            inputs=inputs.contiguous(), weight=_usable(filled(source.weight), source.classes)
+        )
         live = _put_live_first(backend, source, options, labels)
         order, count = (None, None) if live is None else (live.indices, live.row_limit)
         results, kept = backend.short.forward(head, labels, policy, order, count, any(needs_grad))
     if not any(needs_grad):
         return results
     node = leaf_node(source, options, needs_grad)
+    source = source._replace(fingerprint=fingerprint)
     call = _Call(backend, _without_tensors(source), labels.temperature is not None, live, node)
     value, *others = results
     if uniform is not None:
@@ -103,6 +109,10 @@ class _Call(NamedTuple):
     live: LiveTokens | None
     leaf_node: Node | None
 
+    def without_fingerprint(self) -> "_Call":
+        """A loss that is kept after backward must not make the optimiser copy the weight."""
+        return self._replace(source=self.source._replace(fingerprint=None))
+
     def fill_gradients(
         self,
         weight: Tensor,
@@ -145,6 +155,9 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple:
         refuse_second_order()
         (weight, *kept), into = ctx.saved_tensors, grad_to_add_into(ctx.call.leaf_node)
+        if (weight.shape, weight.dtype) == ctx.leaves[1]:  # Otherwise forward has copied it.
+            weight = filled(verified(ctx.call.source._replace(weight=weight)).weight)
+        ctx.call = ctx.call if backward_retains_graph() else ctx.call.without_fingerprint()
         needed = ctx.needs_input_grad[1], into is None
         d_inputs, d_weight = [
             weight.new_empty(shape, dtype=dtype) if is_needed else None
@@ -192,7 +205,9 @@ class _SampledLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple:
         refuse_second_order()
         (inputs, weight, staged, table, *samples), call = ctx.saved_tensors, ctx.call
-        source, tokens = call.source._replace(inputs=inputs, weight=weight), samples[0].shape[0]
+        source = verified(call.source._replace(inputs=inputs, weight=weight))
+        weight, tokens = filled(source.weight), samples[0].shape[0]
+        ctx.call = call if backward_retains_graph() else call.without_fingerprint()
         staged = rows_of(staged, slice(0, tokens))
         head = source._replace(inputs=staged, weight=_usable(weight, source.classes))
         token_inputs, stats, dlogprob = call.backend.short.unpack(head, table, call.has_temperature)

@@ -1,0 +1,184 @@
+"""Lets a matrix that is too large to copy be read later, with the values that it has now.
+
+The matrix is a head's weight, or logits that already exist. Its *fingerprint* is a copy of a few
+entries from every row and column. If an optimiser is about to change the matrix while a fingerprint
+is still in use, the matrix is copied first. Any other change raises an error at the next read.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from tokenloss.backends.protocol import LogitsSource, filled
+from tokenloss.checks import is_distributed, is_in_backward
+from tokenloss.torch_compat import assert_on_device, breaks_graph, version
+
+_RUN = 8  # neighbouring entries that are sampled together
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # NaN must equal itself.
+
+
+class Watch:
+    """What is known about one fingerprint's matrix. It lives as long as the fingerprint does.
+
+    Attributes:
+        values: the matrix, or its copy, or None if the copy has been dropped.
+        is_trained: whether the matrix gets a gradient from this use.
+        is_spent: whether backward is over, and nothing has asked to keep the values for longer.
+    """
+
+    backward_passes: ClassVar[int] = 0  # through any lazy logits
+    living: ClassVar["weakref.WeakSet[Watch]"] = weakref.WeakSet()
+
+    def __init__(self, matrix: Tensor, is_trained: bool) -> None:
+        self.values: Tensor | None = matrix.data
+        self.is_trained, self.is_copy, self.is_spent = is_trained, False, False
+        self.storage, self.made_after = matrix.untyped_storage(), Watch.backward_passes
+        self._matrix, self._state = matrix, (version(matrix), self.storage.size())
+
+    def has_changed(self) -> bool:
+        """As far as the host can tell. After `matrix.data = other`, the version is the other's."""
+        if self.is_copy:
+            return self.values is None
+        is_ours = self._matrix.untyped_storage() is self.storage
+        return self._state != (
+            version(self._matrix) if is_ours else self._state[0],
+            self.storage.size(),
+        )
+
+
+def fingerprint_of(matrix: Tensor) -> Tensor:
+    return _sample(matrix, in_runs=matrix.is_contiguous() and matrix.numel() > 0).clone()
+
+
+def watch(matrix: Tensor, fingerprint: Tensor, is_trained: bool) -> Any:
+    """Starts to watch the matrix. Keep the result for as long as the fingerprint."""
+    if torch.compiler.is_compiling():  # The compiler drops this unless the result leaves the graph.
+        return _watch_later(matrix.detach(), fingerprint, is_trained)
+    _listen_to_optimizers()
+    found = Watch(matrix, is_trained)
+    if is_trained:  # The next step has begun, and an old copy would add to its peak of memory.
+        for each in Watch.living:
+            if each.is_spent and each.is_copy and each.storage is found.storage:
+                each.values = None
+    # Every alias of the fingerprint has this storage, even inside an operator.
+    fingerprint.untyped_storage().watch = found  # type: ignore[attr-defined]
+    Watch.living.add(found)
+    return found
+
+
+def watch_of(source: LogitsSource) -> Watch | None:
+    fingerprint = source.fingerprint
+    return None if fingerprint is None else getattr(fingerprint.untyped_storage(), "watch", None)
+
+
+def verified(source: LogitsSource) -> LogitsSource:
+    """The source with the values that were fingerprinted. Raises if they are gone."""
+    if source.fingerprint is None:
+        return source
+    field = "inputs" if source.weight is None else "weight"
+    matrix, may_wait = getattr(source, field), False
+    if not torch.compiler.is_compiling() and (found := watch_of(source)) is not None:
+        if found.has_changed():
+            raise RuntimeError(_MESSAGES[field])
+        if found.is_copy:  # It is compared too, in case the change came before the copy.
+            matrix = filled(found.values)
+        # Waiting for a GPU gives a better error. It pays only after a step may have ended.
+        may_wait = found.made_after != Watch.backward_passes and _may_wait(matrix)
+    bits = _BITS[matrix.element_size()]
+    # Offloading may have changed the strides, so the shape tells how the sample was taken.
+    sample = _sample(matrix, in_runs=source.fingerprint.shape[:-1] != matrix.shape[:-1])
+    is_same = (sample.view(bits) == source.fingerprint.view(bits)).all()
+    if not (may_wait or matrix.is_cpu) or torch.compiler.is_compiling():
+        assert_on_device(is_same, _MESSAGES[field])
+    elif not is_same:
+        raise RuntimeError(_MESSAGES[field])
+    return source._replace(**{field: matrix}, fingerprint=None)
+
+
+_MESSAGES = {
+    "weight": (
+        "These lazy logits are stale: the head's weight was changed in place, or freed, after they "
+        "were made. They outlast a torch.optim step until the head's next training call, but no "
+        "other change. Use them earlier, or keep logits.materialize(). With a sharded head, use "
+        "tokenloss.Head."
+    ),
+    "inputs": (
+        "These lazy logits are stale: a tensor that they were made from was changed in place, and "
+        "it was too large to copy. Use them before the change, or make them from a clone."
+    ),
+}
+
+
+def _sample(matrix: Tensor, in_runs: bool) -> Tensor:
+    """The runs start a little less than a row apart, so they pass through every column."""
+    matrix, width = matrix.detach(), matrix.shape[-1]
+    if width <= 2 * _RUN:
+        return matrix
+    if in_runs:
+        return matrix.reshape(-1).unfold(0, _RUN, width - _RUN)
+    return matrix[..., :: width // _RUN]
+
+
+def _may_wait(matrix: Tensor) -> bool:
+    return not (is_in_backward() or (matrix.is_cuda and torch.cuda.is_current_stream_capturing()))
+
+
+@torch.library.custom_op("tokenloss::watch", mutates_args=())
+def _watch_later(matrix: Tensor, fingerprint: Tensor, is_trained: bool) -> Tensor:
+    watch(matrix, fingerprint, is_trained)
+    return matrix.new_empty(0)
+
+
+@_watch_later.register_fake
+def _(matrix: Tensor, fingerprint: Tensor, is_trained: bool) -> Tensor:
+    return matrix.new_empty(0)
+
+
+@functools.cache
+def _listen_to_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+@breaks_graph
+def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple:
+    """A closure runs inside the step, and may make more logits."""
+
+    def copying(closure: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            result = closure(*args, **kwargs)
+            _copy_what_will_change(optimizer)
+            return result
+
+        return run
+
+    if kwargs.get("closure") is not None:
+        return args, kwargs | {"closure": copying(kwargs["closure"])}
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], copying(args[1]), *args[2:]), kwargs
+    _copy_what_will_change(optimizer)
+    return args, kwargs
+
+
+def _copy_what_will_change(optimizer: torch.optim.Optimizer) -> None:
+    """A trained matrix counts too, since this optimiser may step on a master copy of it."""
+    watches = [x for x in Watch.living if not x.is_copy and not x.has_changed()]
+    stepped = set() if all(x.is_trained for x in watches) else _storages_of(optimizer)
+    copies: dict[tuple, Tensor] = {}
+    for each in watches:
+        if each.values is not None and (each.is_trained or each.storage in stepped):
+            key = each.storage, each.values.storage_offset(), each.values.shape
+            if key not in copies:
+                copies[key] = each.values.clone()
+            each.values, each.is_copy = copies[key], True
+
+
+def _storages_of(optimizer: torch.optim.Optimizer) -> set[torch.UntypedStorage]:
+    parameters = (x for group in optimizer.param_groups for x in group["params"])
+    tensors = (x.detach().to_local() if is_distributed(x) else x for x in parameters)
+    plain = (x for x in tensors if type(x) in (Tensor, nn.Parameter) and not x.is_sparse)
+    return {x.untyped_storage() for x in plain}
