@@ -1,12 +1,14 @@
 """Bad input gets an error that names the argument."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
 import tokenloss
 from reference import make
+from tokenloss import compat
 
 HIDDEN, WEIGHT, LOGITS = torch.zeros(2, 3, 8), torch.zeros(11, 8), torch.zeros(2, 3, 11)
 TARGET = torch.zeros(2, 3, dtype=torch.long)
@@ -65,6 +67,8 @@ BAD = [
     (LOSSES, "temperature", 0.0, ValueError),
     (LOSSES, "temperature", -1.0, ValueError),
     (LOSSES, "temperature", math.nan, ValueError),
+    (LOSSES, "temperature", 1e39, ValueError),
+    (LOSSES, "temperature", 1e-46, ValueError),
     (LOSSES, "temperature", torch.zeros(2, 3), ValueError),
     (LOSSES, "temperature", torch.ones(3, 2), ValueError),
     (LOSSES, "temperature", torch.ones(2, 3, requires_grad=True), ValueError),
@@ -114,6 +118,40 @@ def test_a_sharded_weight_is_called_one(weight):
 def test_a_normalizer_needs_the_mean(reduction):
     with pytest.raises(ValueError, match="normalizer"):
         tokenloss.cross_entropy(LOGITS, TARGET, reduction=reduction, normalizer=6)
+
+
+@pytest.mark.parametrize("normalizer", [1e39, 10**39, 1e-46])
+def test_a_normalizer_must_fit_the_dtype_of_the_loss(normalizer):
+    with pytest.raises(ValueError, match=r"normalizer is 1e.*float32.*3\.4e\+38"):
+        tokenloss.cross_entropy(LOGITS, TARGET, normalizer=normalizer)
+    loss = tokenloss.cross_entropy(LOGITS.double(), TARGET, normalizer=normalizer)
+    assert loss.item() == pytest.approx(6 * math.log(11) / normalizer, abs=0, rel=1e-12)
+
+
+FLAGS = [
+    (tokenloss.cross_entropy, (LOGITS, TARGET), "shift"),
+    (partial(tokenloss.cross_entropy, support=TARGET[..., None]), (LOGITS, TARGET), "shift"),
+    (tokenloss.linear_cross_entropy, (HIDDEN, WEIGHT, TARGET), "shift"),
+    (tokenloss.CrossEntropyLoss, (), "shift"),
+    (tokenloss.CrossEntropyLoss(), (LOGITS, TARGET), "shift"),
+    (tokenloss.distillation_loss, (LOGITS, LOGITS, TARGET), "shift"),
+    (tokenloss.kl_divergence, (LOGITS, LOGITS), "reverse"),
+    (tokenloss.policy_loss, (LOGITS, TARGET, torch.ones(2)), "unbiased_kl"),
+    (tokenloss.group_advantages, (torch.ones(2, 3),), "normalize"),
+    (tokenloss.Reinforce, (), "use_baseline"),
+    (tokenloss.Reinforce, (), "unbiased"),
+    (tokenloss.Reinforce().backward, (torch.ones(()),), "retain_graph"),
+    (tokenloss.Reinforce().backward, (torch.ones(()),), "create_graph"),
+    (compat.chunked_cross_entropy, (LOGITS, TARGET), "compile"),
+    (compat.triton_cross_entropy_forward_backward, (LOGITS, TARGET, 1.0), "apply_loss_mask"),
+]
+
+
+@pytest.mark.parametrize(("function", "arguments", "name"), FLAGS, ids=[x[2] for x in FLAGS])
+@pytest.mark.parametrize("bad", ["false", 0])
+def test_a_flag_must_be_a_bool(function, arguments, name, bad):
+    with pytest.raises(TypeError, match=f"{name} must be True or False, but is {bad!r}"):
+        function(*arguments, **{name: bad})
 
 
 def test_shift_needs_a_token_axis():

@@ -50,6 +50,17 @@ def check_number(
     return number
 
 
+def check_divisor(name: str, number: float, dtype: torch.dtype) -> float:
+    """A positive `number`, if `dtype` holds both it and its reciprocal."""
+    limits = torch.finfo(dtype)
+    if not limits.tiny <= number <= limits.max:
+        raise ValueError(
+            f"{name} is {number}, which is outside the range of {dtype}. Give a number from "
+            f"{limits.tiny:.2g} to {limits.max:.2g}."
+        )
+    return number
+
+
 def check_int(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, Integral)):
         raise TypeError(f"{name} must be an int, but is {describe(value)}.")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tokenloss.backends.protocol import filled
-from tokenloss.checks import check_integer, check_number, check_tensor
+from tokenloss.checks import check_bool, check_integer, check_number, check_tensor
 from tokenloss.engine import passes
 from tokenloss.engine.spec import Reduction, WeightedSum
 from tokenloss.logits import dense, unwrap, wrap
@@ -52,6 +52,7 @@ def chunked_cross_entropy(
     """
     if isinstance(chunk_len, bool) or not isinstance(chunk_len, int) or chunk_len < 1:
         raise ValueError(f"chunk_len must be a positive int, but is {chunk_len!r}.")
+    check_bool("compile", compile)
     check_integer("targets", targets)
     if mask is not None:
         check_tensor("mask", mask)
@@ -77,6 +78,7 @@ def triton_cross_entropy_forward_backward(
     included. Any negative label is ignored. `grad_output=None` skips the gradient.
     `apply_loss_mask` changes nothing, as in the original.
     """
+    check_bool("apply_loss_mask", apply_loss_mask)
     check_integer("target", target)
     scaled = dense(logits, scale=check_number("logits_scale_factor", logits_scale_factor))
     if ignore_index < 0:

@@ -12,8 +12,10 @@ from tokenloss.backends.protocol import Divisor, Stats, TokenInputs, filled, pre
 from tokenloss.backends.short import ClippedPolicy, Labels
 from tokenloss.checks import (
     can_read,
+    check_bool,
     check_choice,
     check_constant,
+    check_divisor,
     check_has_classes,
     check_int,
     check_integer,
@@ -49,6 +51,7 @@ class Tokens:
             check_has_classes(names[0], logits)
         self.shape = self.source.inputs.shape[:-1]
         self.device, self.dtype = self.source.inputs.device, precise(self.source.dtype)
+        check_bool("shift", shift)
         self.shift = shift
         if shift and not self.shape:
             raise ValueError("shift=True needs a token axis, but logits has only classes.")
@@ -195,7 +198,7 @@ class Tokens:
                 raise ValueError(f"normalizer must be one number, but is {describe(normalizer)}.")
             divisor = normalizer.reshape(()).to(self.device, self.dtype)
         elif check_number("normalizer", normalizer, least=0):
-            return self.number(normalizer)
+            return self.number(check_divisor("normalizer", float(normalizer), self.dtype))
         else:
             divisor = torch.zeros((), dtype=self.dtype, device=self.device)
         return divisor if self.may_be_masked or self.count else 1.0
@@ -224,7 +227,7 @@ class Tokens:
     def temperatures(self, name: str, temperature: float | Tensor) -> Tensor | None:
         """One for each token, or None if it is the number 1."""
         if not isinstance(temperature, Tensor):
-            temperature = check_number(name, temperature, above=0)
+            temperature = check_divisor(name, check_number(name, temperature, above=0), self.dtype)
             return None if temperature == 1 else self.constant(temperature)
         check_constant(name, temperature)
         if not temperature.dim():

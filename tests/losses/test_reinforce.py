@@ -3,13 +3,14 @@
 import copy
 import itertools
 import math
+import pickle
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import reference
 import tokenloss
@@ -53,8 +54,8 @@ def formula(logits, actions, loss, mask=None):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, [0, 0.1244, 0.2176]),
-        ({"unbiased": True}, [0.25] * 3),
+        ({}, [0.25] * 3),
+        ({"unbiased": False}, [0, 0.1244, 0.2176]),
         ({"use_baseline": False}, [0.25] * 3),
     ],
     ids=str,
@@ -202,17 +203,55 @@ def test_nothing_is_registered_without_gradients(mode):
     assert not prepared.requires_grad
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_is_refused(reentrant):
+@pytest.mark.parametrize("early_stop", [False, True])
+@pytest.mark.parametrize("how", ["sampled", "given", "registered"])
+def test_an_action_in_a_checkpoint_counts_once(place, how, early_stop):
+    problem, estimator = make(place, tokens=(2, 2), classes=67), Reinforce(use_baseline=False)
+    leaves, losses = list(problem.tensors.values()), problem.uniform(1, 3, shape=(2,))
+
+    def act(hidden, weight):
+        logits = tokenloss.linear(hidden, weight, **problem.options)
+        if how == "registered":
+            estimator.register_action(tokenloss.logprobs(logits, problem.target))
+            return problem.target
+        return estimator.sample_categorical(logits, problem.target if how == "given" else None)
+
+    for _ in range(2):  # The second step would find whatever the first one's backward registered.
+        with set_checkpoint_early_stop(early_stop):
+            actions = checkpoint(act, *leaves, use_reentrant=False)
+        found = torch.autograd.grad(estimator.prepare_loss(losses), leaves)
+        hidden, weight = (leaf.double() for leaf in leaves)
+        score = reference.logprobs(hidden @ weight.T, actions).sum(1)
+        torch.testing.assert_close(found, torch.autograd.grad((losses * score).mean(), leaves))
+    assert not estimator.prepare_loss(losses).requires_grad
+
+
+@pytest.mark.parametrize("has_float_result", [False, True])
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_a_reentrant_checkpoint_is_refused_if_gradients_are_on(has_float_result):
     estimator, logits = Reinforce(use_baseline=False), torch.zeros(2, requires_grad=True)
 
-    def step(logits):
-        action = estimator.sample_categorical(logits, torch.tensor(0))
-        return action + logits.exp().sum()
+    def act(logits):
+        action = estimator.sample_categorical(logits, torch.tensor(1))
+        return action + logits.sum() if has_float_result else action
 
-    loss = checkpoint(step, logits, use_reentrant=reentrant)
+    with torch.no_grad():
+        assert estimator.prepare_loss(checkpoint(act, logits, use_reentrant=True)) == 1
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        estimator.backward(checkpoint(act, logits, use_reentrant=True))
+    estimator.backward(act(logits).detach())
+    assert logits.grad.tolist() == [-0.5, 0.5]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_loss_prepared_in_a_checkpoint_is_refused(reentrant):
+    estimator, logits = Reinforce(), torch.zeros(2, requires_grad=True)
+
+    def step(logits):
+        return estimator.prepare_loss(estimator.sample_categorical(logits) + logits.sum())
+
     with pytest.raises(RuntimeError, match="outside activation checkpointing"):
-        estimator.backward(loss)
+        checkpoint(step, logits, use_reentrant=reentrant).backward()
 
 
 def test_matmuls():
@@ -247,8 +286,14 @@ def test_a_stored_state_dict_keeps_loading():
     """Written after the losses 4 and 8, with beta 0.5."""
     stored = {"beta_cumprod": torch.tensor(0.25), "loss_mean_biased": torch.tensor(5.0)}
     assert_identical(dict(warmed(4.0, 8.0, beta=0.5).state_dict()), stored)
-    estimator = Reinforce(beta=0.5)
-    estimator.load_state_dict(stored)
+    for options, baseline in ({}, 5 / 0.75), ({"unbiased": False}, 3.5 / 0.875):
+        estimator = Reinforce(beta=0.5, **options)
+        estimator.load_state_dict(stored)
+        assert estimator.prepare_loss(torch.tensor(2.0)).item() == pytest.approx(2 - baseline)
+
+
+def test_a_pickle_keeps_its_own_baseline_rule():
+    estimator = pickle.loads(pickle.dumps(warmed(4.0, 8.0, beta=0.5, unbiased=False)))
     assert estimator.prepare_loss(torch.tensor(2.0)) == 2 - 3.5 / 0.875
 
 

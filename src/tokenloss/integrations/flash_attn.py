@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloss.checks import check_number
+from tokenloss.checks import check_bool, check_number
 from tokenloss.integrations._interface import Framework
 from tokenloss.logits import Logits
 
@@ -51,6 +51,7 @@ def _losses(
 
     This is plain PyTorch on the lazy logits, so that an entropy of them shares its pass.
     """
+    check_bool("inplace_backward", inplace_backward)
     if process_group is not None:
         raise ValueError(
             f"process_group is {process_group}, but must be None for lazy logits. For a split "

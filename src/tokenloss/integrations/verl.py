@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from tokenloss import hf
+from tokenloss.checks import check_bool
 from tokenloss.hf.methods import Method
 from tokenloss.integrations._interface import Framework
 from tokenloss.losses.statistics import token_stats
@@ -31,14 +32,15 @@ def _patch_forward(
 ) -> None:
     if fused_kernels_backend != "tokenloss":
         _stock_patch(model, use_fused_kernels, fused_kernels_backend)
-    elif use_fused_kernels:
-        hf.enable(model, lazy=True, strict=True)
-        _Forward.install(model)
-    else:
+        return
+    check_bool("use_fused_kernels", use_fused_kernels)
+    if not use_fused_kernels:
         raise ValueError(
-            f"impl_backend is 'tokenloss', but use_fused_kernels is {use_fused_kernels}. Set "
+            "impl_backend is 'tokenloss', but use_fused_kernels is False. Set "
             "use_fused_kernels=True for this model."
         )
+    hf.enable(model, lazy=True, strict=True)
+    _Forward.install(model)
 
 
 class _Forward(Method):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
 from torch import Tensor, nn
 
 from tokenloss.backends.protocol import Stats, filled
-from tokenloss.checks import check_constant, check_floating, check_integer, check_number
+from tokenloss.checks import check_bool, check_constant, check_floating, check_integer, check_number
 from tokenloss.engine.spec import Objective, WeightedSum
 from tokenloss.logits import Logits, linear
 from tokenloss.losses.keywords import (
@@ -241,6 +241,7 @@ class CrossEntropyLoss(nn.Module, Generic[Result]):
         return_stats: StatNames = (),
     ) -> None:
         super().__init__()
+        check_bool("shift", shift)
         self.register_buffer("weight", weight)
         self.ignore_index, self.reduction, self.normalizer = ignore_index, reduction, normalizer
         self.label_smoothing, self.z_loss, self.temperature = label_smoothing, z_loss, temperature

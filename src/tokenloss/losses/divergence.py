@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tokenloss.backends.divergences import terms
 from tokenloss.backends.protocol import Divergence, LogitsSource, Stats, filled
-from tokenloss.checks import can_read, check_constant, check_floating, check_number
+from tokenloss.checks import can_read, check_bool, check_constant, check_floating, check_number
 from tokenloss.engine.spec import LossSpec, Objective, WeightedSum
 from tokenloss.logits import Logits, unwrap
 from tokenloss.losses.cross_entropy import checked_class_weight
@@ -84,6 +84,7 @@ def kl_divergence(
     >>> kl_divergence(torch.zeros(1, 2), torch.tensor([[0.9, 0.1]]).log())
     tensor(0.3681)
     """
+    check_bool("reverse", reverse)
     tokens = Tokens(student, mask=mask, temperature=temperature, names=("student", ""))
     divergence = Divergence("reverse" if reverse else "forward")
     return _diverge(tokens, teacher, divergence, token_weight, reduction, normalizer)

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from tokenloss.backends.protocol import filled, precise
-from tokenloss.checks import check_choice, check_integer, check_number, check_tensor, describe
+from tokenloss.checks import (
+    check_bool,
+    check_choice,
+    check_integer,
+    check_number,
+    check_tensor,
+    describe,
+)
 from tokenloss.engine.spec import Reduction
 from tokenloss.logits import Logits
 from tokenloss.losses.support import tokens_of
@@ -82,8 +89,9 @@ def policy_loss(
         tokens: `[B, T]`.
         advantages: `[B]` or `[B, T]`.
         mask: `[B, T]`. Masked positions of every input may hold anything.
-        old_logprobs: `[B, T]`, of the policy that sampled, detached. None means on-policy.
-        ref_logprobs: `[B, T]`, of the reference policy.
+        old_logprobs: `[B, T]`, of the policy that sampled. None means on-policy.
+        ref_logprobs: `[B, T]`, of the reference policy. Neither this nor `old_logprobs` gets a
+            gradient.
         token_weight: `[B, T]`; scales the policy term only, as a rollout correction does.
         method: see above.
         clip: how far below and above 1 the ratio may go. For cispo the second may be negative,
@@ -109,6 +117,7 @@ def policy_loss(
     """
     check_choice("method", method, _METHODS)
     check_choice("aggregate", aggregate, ("token", "sequence"))
+    check_bool("unbiased_kl", unbiased_kl)
     kl_coef = check_number("kl_coef", kl_coef)
     entropy_coef = check_number("entropy_coef", entropy_coef)
     if kl_coef != 0 and ref_logprobs is None:
@@ -134,13 +143,13 @@ def policy_loss(
         _positive_pair("vespo_power", vespo_power, flat),
         _positive_pair("vespo_decay", vespo_decay, flat),
         flat.number(kl_coef) if kl_coef != 0 else None,
-        bool(unbiased_kl),
+        unbiased_kl,
         flat.number(entropy_coef) if entropy_coef != 0 else None,
     )
     named = {
         "advantages": _spread(advantages, flat.shape),
-        "old_logprobs": old_logprobs,
-        "ref_logprobs": ref_logprobs,
+        "old_logprobs": _constant(old_logprobs),
+        "ref_logprobs": _constant(ref_logprobs),
         "token_weight": token_weight,
     }
     given = [x if x is None else flat.flat(name, x).to(flat.dtype) for name, x in named.items()]
@@ -184,6 +193,11 @@ def policy_loss(
             flat.unflatten(x.clone()) for x in (filled(stats.logprob), filled(stats.entropy))
         )
     return PolicyOutput(loss, logprobs, entropy, kl, clip_fraction)
+
+
+def _constant(logprobs: Tensor | None) -> Tensor | None:
+    """A graph that these logprobs share with the policy would cancel the policy's gradient."""
+    return logprobs.detach() if isinstance(logprobs, Tensor) else logprobs
 
 
 def _check_pair(name: str, pair: tuple[float, float], example: str) -> None:
@@ -260,6 +274,7 @@ def group_advantages(
     """
     check_tensor("rewards", rewards)
     check_choice("baseline", baseline, ("mean", "leave_one_out"))
+    check_bool("normalize", normalize)
     if rewards.dim() != 2 or rewards.shape[1] < 2:
         raise ValueError(
             f"rewards has shape {tuple(rewards.shape)}, but must be [prompts, samples] with at "

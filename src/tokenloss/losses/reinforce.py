@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tokenloss.backends.protocol import precise
 from tokenloss.checks import (
+    check_bool,
     check_floating,
     check_integer,
     check_number,
@@ -17,6 +18,7 @@ from tokenloss.checks import (
 from tokenloss.logits import Logits
 from tokenloss.losses.sampling import sample
 from tokenloss.losses.statistics import logprobs as logprobs_of
+from tokenloss.torch_compat import is_inside_autograd_function
 
 
 class Reinforce(nn.Module):
@@ -29,8 +31,8 @@ class Reinforce(nn.Module):
     Args:
         use_baseline: subtract a moving average of the loss.
         beta: its decay, in [0, 1).
-        unbiased: use the average from before the current loss, 0 at first. Otherwise it includes
-            that loss, which shrinks early gradients; the first is 0.
+        unbiased: use the average from before the current loss, 0 at first. With False it includes
+            that loss, as in the gist. That shrinks early gradients, and the first is 0.
 
     The state dict holds `beta_cumprod` and `loss_mean_biased`, which stay fp32. They stand still in
     eval mode, and for a loss that is not finite.
@@ -45,24 +47,22 @@ class Reinforce(nn.Module):
     loss_mean_biased: Tensor
 
     def __init__(
-        self, use_baseline: bool = True, beta: float = 0.99, *, unbiased: bool = False
+        self, use_baseline: bool = True, beta: float = 0.99, *, unbiased: bool = True
     ) -> None:
         super().__init__()
         if not 0 <= check_number("beta", beta) < 1:
             raise ValueError(f"beta must be at least 0 and below 1, but is {beta}.")
+        check_bool("use_baseline", use_baseline)
+        check_bool("unbiased", unbiased)
         self.use_baseline, self.beta, self.unbiased = use_baseline, beta, unbiased
         self.register_buffer("beta_cumprod", torch.ones((), dtype=torch.float32))
         self.register_buffer("loss_mean_biased", torch.zeros((), dtype=torch.float32))
-        self._pending: list[Tensor] = []  # for each registered action, each sample's logprob
+        # For each registered action, each sample's logprob. None if autograd could not record it.
+        self._pending: list[Tensor | None] = []
 
     def register_action(self, logprobs: Tensor, mask: Tensor | None = None) -> Tensor:
         """Note the live logprobs, samples on their first axis. Returns `exp(s - s.detach())`."""
         check_floating("logprobs", logprobs)
-        if is_in_backward():
-            raise RuntimeError(
-                "An action was registered during backward, and would count in the next step. "
-                "Register actions outside activation checkpointing, which runs its code twice."
-            )
         logprobs = logprobs.to(precise(logprobs.dtype))
         if mask is not None:
             check_tensor("mask", mask)
@@ -76,8 +76,11 @@ class Reinforce(nn.Module):
                 )
             logprobs = logprobs.where(mask.to(logprobs.device).reshape(logprobs.shape) != 0, 0)
         by_sample = logprobs.flatten(1).sum(1) if logprobs.dim() > 1 else logprobs
-        if torch.is_grad_enabled():
-            self._pending.append(by_sample)
+        if not is_in_backward():  # Activation checkpointing runs this again, for the same action.
+            if torch.is_grad_enabled():
+                self._pending.append(by_sample)
+            elif is_inside_autograd_function():  # The code around it may want gradients.
+                self._pending.append(None)
         return _magic_one(by_sample.sum())
 
     def sample_categorical(
@@ -98,7 +101,20 @@ class Reinforce(nn.Module):
         """
         check_tensor("loss", loss)
         loss = loss.to(precise(loss.dtype))
-        shapes = [tuple(logprobs.shape) for logprobs in self._pending]
+        if is_in_backward():
+            raise RuntimeError(
+                "prepare_loss was called during backward, and would count its loss twice. Call it "
+                "outside activation checkpointing, which runs its code twice."
+            )
+        pending = [logprobs for logprobs in self._pending if logprobs is not None]
+        if len(pending) < len(self._pending) and torch.is_grad_enabled():
+            self._pending = []
+            raise RuntimeError(
+                "An action was registered inside a reentrant checkpoint or another "
+                "autograd.Function, where its logprob has no graph. Pass use_reentrant=False to "
+                "checkpoint, or register the action outside it."
+            )
+        shapes = [tuple(logprobs.shape) for logprobs in pending]
         if loss.dim() > 1 or (loss.dim() and any(shape != loss.shape for shape in shapes)):
             raise ValueError(
                 f"loss has shape {tuple(loss.shape)}, but must be a scalar, or [B] for actions "
@@ -109,7 +125,7 @@ class Reinforce(nn.Module):
             self._update(loss.detach().mean())
         if self.use_baseline:
             loss = loss - (before if self.unbiased else self._baseline()).to(loss.device)
-        pending, self._pending = self._pending, []
+        self._pending = []
         for logprobs in pending:
             loss = loss * _magic_one(logprobs if loss.dim() else logprobs.sum()).to(loss.device)
         return loss.mean()
@@ -118,6 +134,9 @@ class Reinforce(nn.Module):
         self, loss: Tensor, retain_graph: bool | None = None, create_graph: bool = False
     ) -> Tensor:
         """Prepare the loss, run backward on it, and return it."""
+        check_bool("create_graph", create_graph)
+        if retain_graph is not None:
+            check_bool("retain_graph", retain_graph)
         loss = self.prepare_loss(loss)
         loss.backward(retain_graph=retain_graph, create_graph=create_graph)
         return loss
