@@ -412,7 +412,7 @@ def _convert(args, kwargs, change):
 
 
 def _results(result, name=""):
-    if result is None:
+    if result is None or isinstance(result, float):
         return {}
     if torch.is_tensor(result):
         return {name or "value": result}

@@ -208,40 +208,6 @@ def test_a_mask_costs_one_read_at_most_and_no_further_matmul(events, name, skip_
     assert (found.count(READ), found.count("_pick"), found.count("mm")) == (skip_masked, 1, 2)
 
 
-def test_an_objective_sees_each_token_once(schedule):
-    problem, seen = make(HERE), []
-
-    def objective(stats):
-        seen.append(len(stats.logprob))
-        return stats.logprob.exp()
-
-    target = problem.ignoring()
-    run(tl.token_loss, problem, target, objective)
-    assert sum(seen) == (target != -100).sum()
-
-
-def test_an_objective_may_use_other_statistics_in_each_chunk():
-    problem = make(HERE, tokens=(40,))
-
-    def objective(stats, uses_entropy):
-        if uses_entropy.all():
-            return stats.entropy
-        return (
-            stats.entropy.where(uses_entropy, stats.logprob)
-            if uses_entropy.any()
-            else stats.logprob
-        )
-
-    with forcing("stream"):
-        uses_entropy = torch.arange(40, device=HERE.device) >= 16
-        loss, _ = tl.token_loss(
-            problem.lazy(), problem.target, objective, uses_entropy, stats=["entropy"]
-        )
-        leaves = list(problem.tensors.values())
-        first, second = (torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2))
-    torch.testing.assert_close(second, first)
-
-
 @pytest.mark.parametrize("budget", [None, "64MiB"])
 def test_a_new_token_count_is_not_planned(monkeypatch, budget):
     def step(tokens):

@@ -16,6 +16,7 @@ from engine.test_costs import Meter
 from properties import repeatable
 from reference import DTYPES, KINDS, assert_identical, check, make, run
 from schedules import forcing
+from tokenloss.losses import elementwise
 
 CPU = SimpleNamespace(device="cpu", backend="torch")
 GPU = SimpleNamespace(device="cuda", backend="triton")
@@ -173,6 +174,119 @@ def test_negative_logprob_is_cross_entropy(place):
     )
 
 
+# Objectives that are not elementwise
+
+
+def centred(stats, advantage):
+    return -(advantage - advantage.mean()) * stats.logprob
+
+
+def coupled(stats, advantage):
+    """Each loss depends on the other tokens' statistics, on their order and on their count."""
+    shares = stats.logprob.softmax(0) + stats.logsumexp.flip(0) / stats.logprob.shape[0]
+    return shares * centred(stats, advantage)
+
+
+@pytest.mark.parametrize("skip_masked", [True, False])
+def test_an_objective_may_mix_the_live_tokens(place, schedule, skip_masked):
+    problem = make(place, classes=67, skip_masked=skip_masked)
+    check_loss(problem, problem.ignoring(), coupled, problem.uniform(-1, 2).requires_grad_())
+
+
+@pytest.mark.parametrize("source", ["linear", "dense"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_mixing_objective_on_any_logits(source, reduction, mode):
+    problem = make(CPU, source)
+    with mode():
+        check_loss(problem, problem.ignoring(), coupled, problem.uniform(), reduction=reduction)
+
+
+@pytest.mark.parametrize("frozen", [(), ("weight",)], ids=["trained", "frozen"])
+def test_a_mixing_objective_on_more_logits_than_the_budget_holds(frozen):
+    problem = make(CPU, tokens=(512,), classes=1024, width=16, memory_budget="1MiB", frozen=frozen)
+    check_loss(problem, problem.ignoring(), centred, torch.linspace(-1, 2, 512))
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_mixing_objective_compiled(fullgraph):
+    def loss(token_loss, linear):
+        def of_tensors(target, advantage, hidden, weight):
+            return token_loss(linear(hidden, weight), target, coupled, advantage)[0]
+
+        return of_tensors
+
+    torch.compiler.reset()
+    ours = loss(tokenloss.token_loss, tokenloss.linear)
+    compiled, problem = torch.compile(ours, backend="aot_eager", fullgraph=fullgraph), make(CPU)
+    for target in problem.ignoring(), problem.target:
+        check(
+            compiled, loss(formula, F.linear), target, problem.uniform(), *problem.tensors.values()
+        )
+
+
+@pytest.mark.parametrize("form", ["whole", "cached", "support"])
+def test_the_objective_is_called_once_with_the_live_tokens(schedule, form):
+    problem, seen = make(CPU), []
+
+    def objective(stats, place):
+        seen.append(place.tolist())
+        return stats.logprob.exp()
+
+    teacher = make(CPU, seed=1).full().detach()
+    options = {
+        "whole": {"teacher": teacher},
+        "cached": {"teacher": tokenloss.top_k(teacher, 4)},
+        "support": {"support": teacher.topk(4).indices},
+    }
+    target, places = problem.ignoring(), torch.arange(33).view(3, 11)
+    run(tokenloss.token_loss, problem, target, objective, places, **options[form])
+    assert seen == [places[target != -100].tolist()]
+
+
+@pytest.fixture
+def capturing(monkeypatch):
+    monkeypatch.setattr(elementwise, "is_capturing", lambda tensor: True)
+
+
+def many_operations(stats, weight, label):
+    ratio, table = (stats.logprob / 9 - weight).exp(), torch.arange(301, dtype=weight.dtype)
+    gain = torch.minimum(ratio * weight, torch.max(ratio.clamp(0.8, 1.2), -ratio.detach()))
+    gate = torch.where((weight > 0) & ~(label % 2 == 0), 1.0, 1.5).to(weight.dtype)
+    return gate * gain - F.logsigmoid(2**ratio) + 1 / (3 - ratio.tanh()) * table[label]
+
+
+def test_a_cuda_graph_takes_an_elementwise_objective(capturing):
+    problem = make(CPU)
+    check_closure(problem, problem.ignoring())
+    check_loss(problem, problem.ignoring(), many_operations, problem.uniform(), problem.target)
+    found = run(
+        with_closure(tokenloss.token_loss),
+        problem,
+        problem.target * 0 - 100,
+        *closure_inputs(problem),
+    )
+    assert [name for name, result in found.items() if result.any()] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "mix"),
+    [
+        ("mean", lambda x: x.mean()),
+        ("max", lambda x: x.exp().max()),
+        ("len", len),
+        ("shape", lambda x: x.shape[0]),
+        ("getitem", lambda x: x[:1]),
+        ("cumsum", lambda x: torch.cumsum(x, 0)),
+        ("softmax", lambda x: F.softmax(x, 0)),
+    ],
+)
+def test_a_cuda_graph_refuses_a_mixing_objective(capturing, name, mix):
+    problem = make(CPU)
+    with pytest.raises(RuntimeError, match=f"objective uses {name},.*CUDA graph"):
+        tokenloss.token_loss(problem.lazy(), problem.target, lambda x: x.logprob * mix(x.logprob))
+
+
 # Masks and divisors
 
 
@@ -263,7 +377,7 @@ def test_second_derivatives(source, reduction, first):
         return torch.autograd.grad(slope.square().sum(), list(leaves.values()))
 
     expected = curvature(formula, problem.full())
-    if source == "dense" or (first, reduction) == ("gain", "none"):
+    if source == "dense" or first == "gain":
         torch.testing.assert_close(curvature(tokenloss.token_loss, problem.lazy()), expected)
     else:
         with pytest.raises(RuntimeError, match="create_graph"):
@@ -300,7 +414,7 @@ def test_compiled():
 
 @pytest.mark.parametrize(
     ("name", "frozen", "expected"),
-    [("stream", (), 3), ("keep", (), 3), ("recompute", (), 4), ("stream", ("weight",), 2)],
+    [("keep", (), 3), ("recompute", (), 4), ("keep", ("weight",), 2)],
 )
 def test_matmuls(name, frozen, expected):
     problem = make(CPU, frozen=frozen)
@@ -309,9 +423,10 @@ def test_matmuls(name, frozen, expected):
     assert found == expected
 
 
-def test_three_matmuls_in_less_memory_than_the_logits():
-    problem = make(CPU, tokens=(512,), classes=1024, width=16, memory_budget="1.5MiB")
-    assert count_matmuls(problem, everything, problem.uniform()) == 3
+@pytest.mark.parametrize(("budget", "expected"), [(None, 3), ("1MiB", 4)])
+def test_a_fourth_matmul_only_for_logits_that_do_not_fit(budget, expected):
+    problem = make(CPU, tokens=(512,), classes=1024, width=16, memory_budget=budget)
+    assert count_matmuls(problem, everything, problem.uniform()) == expected
     with torch.no_grad():
         assert count_matmuls(problem, everything, problem.uniform()) == 1
 

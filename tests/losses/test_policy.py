@@ -62,7 +62,7 @@ def formula(
             continue
         logprob = stats["logprob"][row, live]
         advantage = advantages[row] if advantages.dim() == 1 else advantages[row, live]
-        old = logprob.detach() if old_logprobs is None else old_logprobs[row, live]
+        old = logprob.detach() if old_logprobs is None else old_logprobs[row, live].detach()
         ratio = (logprob - old).exp()
         if method == "gspo":
             ratio = ((logprob.sum() - old.sum()) / len(logprob)).exp().expand_as(logprob)
@@ -88,9 +88,8 @@ def formula(
         changed.append(clipped != ratio if method == "cispo" else surrogate != free)
         if token_weight is not None:
             surrogate = surrogate * token_weight[row, live]
-        gap = (
-            torch.zeros_like(logprob) if ref_logprobs is None else ref_logprobs[row, live] - logprob
-        )
+        ref = logprob if ref_logprobs is None else ref_logprobs[row, live].detach()
+        gap = ref - logprob
         divergences.append((gap.exp() - gap - 1) * ((logprob - old).exp() if unbiased_kl else 1))
         if kl_coef:
             surrogate = surrogate - kl_coef * divergences[-1]
@@ -310,6 +309,22 @@ def test_the_unbiased_kl_of_a_token_that_has_become_unlikely():
     loss = tokenloss.policy_loss(logits, zero.long(), zero, kl_coef=1.0, **options).loss
     assert loss.item() == pytest.approx(math.exp(-1))
     assert torch.autograd.grad(loss, logits)[0].abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_old_and_reference_logprobs_are_constants(place, method):
+    def with_graphs(policy_loss, logprobs):
+        def loss(logits, tokens, advantages):
+            own = logprobs(logits, tokens)
+            options = {"old_logprobs": own, "ref_logprobs": own - 0.5, "kl_coef": 0.3}
+            return policy_loss(logits, tokens, advantages, method=method, **options)
+
+        return loss
+
+    problem = make(place, **TINY)
+    ours = with_graphs(tokenloss.policy_loss, tokenloss.logprobs)
+    advantages = rollout(problem)["advantages"]
+    check(ours, with_graphs(formula, reference.logprobs), problem, problem.target, advantages)
 
 
 def test_ignore_index():

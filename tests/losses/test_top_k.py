@@ -183,6 +183,121 @@ def test_a_file_from_the_first_release_still_loads():
     torch.testing.assert_close(cached.logprobs.exp(), torch.tensor([[0.5, 0.25], [0.75, 1.0]]))
     losses = tokenloss.total_variation(torch.zeros(2, 4), cached, reduction="none")
     assert losses.tolist() == pytest.approx([0.25, 0.5])
+    assert cached.temperature is None
+    hot = tokenloss.total_variation(torch.zeros(2, 4), cached, reduction="none", temperature=2.0)
+    assert hot.tolist() == pytest.approx([0.25, 0.5])
+
+
+# The temperature
+
+
+def own_objective(student, teacher, **options):
+    return tokenloss.token_loss(student, None, lambda x: x.divergence, teacher=teacher, **options)[
+        0
+    ]
+
+
+def soft_half(student, teacher, **options):
+    target = torch.zeros(student.shape[:-1], dtype=torch.long, device=teacher.ids.device)
+    weights = {"hard_weight": 0, "soft_weight": 1}
+    return tokenloss.distillation_loss(student, teacher, target, **weights, **options)
+
+
+def kl(first, second):
+    return (first * (first / second).log()).sum(-1).mean()
+
+
+# Each loss that takes a `TopK`, and its formula on the student's and the teacher's probabilities.
+LOSSES = {
+    "kl": (tokenloss.kl_divergence, lambda s, t: kl(t, s)),
+    "js": (tokenloss.js_divergence, lambda s, t: (kl(s, (s + t) / 2) + kl(t, (s + t) / 2)) / 2),
+    "total_variation": (tokenloss.total_variation, lambda s, t: (s - t).abs().sum(-1).mean() / 2),
+    "distillation": (soft_half, lambda s, t: kl(t, s)),
+    "token_loss": (own_objective, lambda s, t: kl(t, s)),
+    "divergence_temperature": (
+        lambda s, t, temperature: own_objective(s, t, divergence_temperature=temperature),
+        lambda s, t: kl(t, s),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("by_token", ["neither", "teacher", "loss"])
+def test_a_list_of_every_class_follows_the_temperature_of_the_loss(name, by_token):
+    student, teacher = (make(CPU, kind="flat", classes=8, seed=seed) for seed in (0, 1))
+    made_at = student.uniform(0.5, 2) if by_token == "teacher" else 1.0
+    wanted = student.uniform(0.5, 2) if by_token == "loss" else 2.0
+    loss, of_probs = LOSSES[name]
+
+    def ours(logits, teacher):
+        return loss(logits, top_k(teacher, 8, temperature=made_at), temperature=wanted)
+
+    def formula(*sides):
+        return of_probs(*(reference.tempered(x, wanted).softmax(-1) for x in sides))
+
+    check(ours, formula, student, teacher.full().detach())
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("made_at", [0.7, torch.full((3, 11), 0.7)], ids=["number", "tensor"])
+def test_a_shorter_list_refuses_another_temperature(name, made_at):
+    logits, loss = make(CPU).lazy(), LOSSES[name][0]
+    cached = top_k(logits, 8, temperature=made_at)
+    for same in 0.7, torch.tensor(0.7):
+        assert loss(logits, cached, temperature=same).abs() < 1e-6
+    for other in 1.0, 2.0, torch.tensor(2.0):
+        with pytest.raises(ValueError, match=rf"temperature is {float(other):g}, .* of 0\.7 "):
+            loss(logits, cached, temperature=other)
+
+
+def test_another_temperature_gives_nan_where_it_cannot_be_read():
+    problem = make(reference.HERE)
+    logits, temperature = problem.full().detach(), problem.uniform(0.5, 2)
+    cached = top_k(logits, 8, temperature=temperature)
+    temperature[1, 2] = 3
+    loss = torch.compile(tokenloss.kl_divergence, backend="aot_eager", fullgraph=True)
+    losses = loss(logits, cached, temperature=temperature, reduction="none")
+    assert losses.isnan().equal(temperature == 3)
+    assert (
+        tokenloss.kl_divergence(logits, cached, temperature=temperature, mask=temperature < 3)
+        < 1e-6
+    )
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+def test_the_temperature_goes_wherever_the_list_does(tmp_path, by_token):
+    problem = make(CPU)
+    temperature = problem.uniform(0.5, 2) if by_token else 0.7
+    cached = top_k(problem.lazy(), 4, temperature=temperature)
+    torch.save(cached, tmp_path / "cache.pt")
+    twins = (
+        torch.load(tmp_path / "cache.pt"),
+        copy.deepcopy(cached),
+        cached.to("cpu", torch.bfloat16),
+        torch.utils.data.default_collate([cached[row] for row in range(3)]),
+    )
+    for twin in twins:
+        assert_identical(twin.temperature, temperature)
+    picks = problem.mask()
+    for index, same in (picks, picks), ((..., slice(2), slice(None)), (..., slice(2))):
+        assert_identical(cached[index].temperature, temperature[same] if by_token else 0.7)
+    if by_token:
+        assert cached.to("meta").temperature.is_meta
+
+
+def test_a_batch_may_mix_temperatures_and_lists_that_have_none():
+    logits, temperature = make(CPU).full().detach(), torch.tensor([[0.5], [2.0], [3.0]])
+    rows = [top_k(x, 4, temperature=y.item()) for x, y in zip(logits, temperature, strict=True)]
+    batch = torch.utils.data.default_collate([*rows[:2], TopK(*parts(rows[2]))])
+    assert tokenloss.kl_divergence(logits, batch, temperature=temperature.expand(3, 11)) < 1e-6
+    with pytest.raises(ValueError, match=r"temperature is 0\.5, .* of 2 "):
+        tokenloss.kl_divergence(logits, batch, temperature=0.5)
+
+
+@pytest.mark.parametrize("temperature", [0, "2", torch.ones(3)], ids=str)
+def test_a_bad_temperature(cached, temperature):
+    with pytest.raises((TypeError, ValueError), match=r"^temperature"):
+        TopK(*parts(cached), temperature)
 
 
 @pytest.mark.parametrize(

@@ -196,12 +196,12 @@ def _is_short_head(
 
 def reduces_in_forward(spec: LossSpec, reduction: Reduction) -> bool:
     """Whether the pass should see the reduction, so that it can make gradients during forward."""
-    if spec.is_sampled:
+    # The library's objectives are named tuples. A user's function must see all the tokens at once.
+    if spec.is_sampled or not isinstance(reduction.objective, tuple):
         return False
     compiling = torch.compiler.is_compiling()
     if spec.student.weight is not None:
-        # The library's objectives are named tuples. A user's function cannot enter an operator.
-        return not compiling or (isinstance(reduction.objective, tuple) and _may_stream_early(spec))
+        return not compiling or _may_stream_early(spec)
     # Existing logits save a read, if one kernel can do all. An fp16 gradient must wait for its loss
     # scale, and logits that will be overwritten must last until backward.
     waits = spec.student.dtype == torch.float16 or spec.options.overwrite

@@ -35,15 +35,13 @@ class ObjectiveReducer:
 
     def __init__(self, reduction: Reduction, spec: LossSpec, live: LiveTokens) -> None:
         self.reduction, self.fields, self.live = reduction, spec.differentiable, live
-        self._has_other_leaves = False
         self._divisor: Tensor | float | None = None
         self._losses: list[Tensor] = []
         self._grads: list[dict[str, Tensor]] = []
 
     @property
     def has_value(self) -> bool:
-        """Whether `value` can serve. It has no graph for what the objective closes over."""
-        return bool(self._losses) and not self._has_other_leaves
+        return bool(self._losses)
 
     def stat_grads(self, stats: Stats, rows: slice) -> Stats:
         """The loss's gradients for the next rows, whose statistics are `stats`."""
@@ -53,16 +51,11 @@ class ObjectiveReducer:
         # Identity hooks hide this small graph from activation checkpointing and offloading.
         hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
         upstream = torch.ones_like(filled(stats.row_offset)).div_(self._find_divisor())
-        found = {}
         with autograd_in_operator(), hooks, torch.enable_grad():
             losses = self.reduction.objective.losses(stats._replace(**leaves), *per_token)
-            if losses.requires_grad:
-                ours = list(leaves.values())
-                self._has_other_leaves |= _has_other_leaves(losses, ours)
-                grads = torch.autograd.grad(losses, ours, upstream, allow_unused=True)
-                pairs = zip(self.fields, grads, strict=True)
-                found = {name: grad.contiguous() for name, grad in pairs if grad is not None}
-        found = found or {self.fields[0]: torch.zeros_like(leaves[self.fields[0]])}
+            grads = torch.autograd.grad(losses, list(leaves.values()), upstream, allow_unused=True)
+        pairs = zip(self.fields, grads, strict=True)
+        found = {name: grad.contiguous() for name, grad in pairs if grad is not None}
         self._losses.append(losses.detach())
         self._grads.append(found)
         return Stats(**found)
@@ -71,15 +64,8 @@ class ObjectiveReducer:
         """What `stat_grads` has returned, joined."""
         if len(self._grads) == 1:
             return Stats(**self._grads[0])
-        joined = {}
-        for name in {name for found in self._grads for name in found}:
-            like = next(found[name] for found in self._grads if name in found)
-            parts = [
-                found[name] if name in found else like.new_zeros(len(losses), *like.shape[1:])
-                for found, losses in zip(self._grads, self._losses, strict=True)
-            ]
-            joined[name] = torch.cat(parts)
-        return Stats(**joined)
+        names = self._grads[0] if self._grads else ()
+        return Stats(**{x: torch.cat([found[x] for found in self._grads]) for x in names})
 
     def value(self, stats: Stats) -> Tensor:
         losses = self._losses[0] if len(self._losses) == 1 else torch.cat(self._losses)
@@ -106,19 +92,3 @@ def reducer_for(reduction: Reduction, spec: LossSpec, live: LiveTokens) -> Reduc
     if isinstance(reduction.objective, WeightedSum):
         return LinearReducer(reduction.objective, live)
     return ObjectiveReducer(reduction, spec, live)
-
-
-def _has_other_leaves(result: Tensor, leaves: list[Tensor]) -> bool:
-    """Whether the graph of `result` ends anywhere but at `leaves`."""
-    ours = {id(leaf) for leaf in leaves}
-    if result.grad_fn is None:
-        return id(result) not in ours
-    seen, waiting = {result.grad_fn}, [result.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        earlier = {x for x, _ in node.next_functions if x is not None}
-        if not earlier and id(getattr(node, "variable", None)) not in ours:
-            return True
-        waiting += earlier - seen
-        seen |= earlier
-    return False

@@ -95,7 +95,10 @@ class LossSpec(NamedTuple):
 
 
 class Objective(Protocol):
-    """`losses(stats, *per_token)` is a pure, elementwise formula for each token's loss."""
+    """`losses(stats, *per_token)` is a formula for each token's loss.
+
+    One that is a named tuple must be pure and elementwise, because it may run on each chunk.
+    """
 
     @property
     def losses(self) -> Callable[..., Tensor]: ...

@@ -94,7 +94,8 @@ def distillation_loss(
             want it.
         divergence: `"kl"`, `"reverse_kl"`, `"js"` or `"total_variation"`.
         beta: for `"js"`, as in `js_divergence`.
-        temperature: divides both sides' logits, in the divergence only. A `TopK` is taken as it is.
+        temperature: divides both sides' logits, in the divergence only. For a `TopK`, see
+            `kl_divergence`.
         mask, token_weight, ignore_index, reduction, normalizer, shift: as for `cross_entropy`.
         return_stats: any of `"divergence"`, `"entropy"`, `"mean_logit"` and `"argmax"`.
 
@@ -120,8 +121,7 @@ def distillation_loss(
         names=("student", "target"),
     )
     spec = tokens.spec(("logprob",), names if return_stats else ())
-    soft_temperature = tokens.temperatures("temperature", temperature)
-    comparison = compare(tokens, spec, teacher, divergence, beta, soft_temperature)
+    comparison = compare(tokens, spec, teacher, divergence, beta, "temperature", temperature)
 
     if token_weight is None:
         weights = tokens.constant(-hard_weight), tokens.constant(soft_weight)

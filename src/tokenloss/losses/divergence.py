@@ -1,7 +1,7 @@
 """Soft targets, and divergences from a teacher."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from tokenloss.losses.top_k import TopK
 from tokenloss.tokens import Tokens
 
 Teacher = Logits | Tensor | TopK
+
+_SAME_TEMPERATURE = 1e-6  # relative, so that a number equals its rounding to float32
 
 
 def soft_cross_entropy(
@@ -79,7 +81,8 @@ def kl_divergence(
             the other classes.
         reverse: see above.
         mask, token_weight, reduction, normalizer: as for `cross_entropy`.
-        temperature: divides both sides' logits, with no T² factor. A `TopK` is taken as it is.
+        temperature: divides both sides' logits, with no T² factor. A `TopK` that lacks some
+            classes must have been made at this temperature.
 
     >>> kl_divergence(torch.zeros(1, 2), torch.tensor([[0.9, 0.1]]).log())
     tensor(0.3681)
@@ -87,7 +90,7 @@ def kl_divergence(
     check_bool("reverse", reverse)
     tokens = Tokens(student, mask=mask, temperature=temperature, names=("student", ""))
     divergence = Divergence("reverse" if reverse else "forward")
-    return _diverge(tokens, teacher, divergence, token_weight, reduction, normalizer)
+    return _diverge(tokens, teacher, divergence, temperature, token_weight, reduction, normalizer)
 
 
 def js_divergence(
@@ -108,7 +111,8 @@ def js_divergence(
     """
     beta = check_number("beta", beta, least=0, most=1)
     tokens = Tokens(student, mask=mask, temperature=temperature, names=("student", ""))
-    return _diverge(tokens, teacher, jensen_shannon(beta), token_weight, reduction, normalizer)
+    divergence = jensen_shannon(beta)
+    return _diverge(tokens, teacher, divergence, temperature, token_weight, reduction, normalizer)
 
 
 def jensen_shannon(beta: float) -> Divergence:
@@ -132,15 +136,15 @@ def total_variation(
     The arguments are those of `kl_divergence`.
     """
     tokens = Tokens(student, mask=mask, temperature=temperature, names=("student", ""))
-    return _diverge(
-        tokens, teacher, Divergence("total_variation"), token_weight, reduction, normalizer
-    )
+    divergence = Divergence("total_variation")
+    return _diverge(tokens, teacher, divergence, temperature, token_weight, reduction, normalizer)
 
 
 def _diverge(
     tokens: Tokens,
     teacher: Teacher,
     divergence: Divergence,
+    temperature: float | Tensor,
     token_weight: Tensor | None,
     reduction: str,
     normalizer: float | Tensor | None,
@@ -148,7 +152,7 @@ def _diverge(
     per_token: tuple[Tensor, ...] = (_weights(tokens, token_weight),)
     objective: Objective
     if isinstance(teacher, TopK):
-        ids, buckets = buckets_of(teacher, tokens)
+        ids, buckets = buckets_of(teacher, tokens, "temperature", temperature)
         spec = tokens.spec(("id_logprobs", "rest_logprob"), ids=ids)
         objective = AgainstBuckets.of(teacher, divergence)
         per_token = *per_token, ids, buckets
@@ -207,8 +211,13 @@ def _share_memory(first: Tensor, second: Tensor) -> bool:
     return not torch.compiler.is_compiling() and first.untyped_storage() is second.untyped_storage()
 
 
-def buckets_of(teacher: TopK, tokens: Tokens) -> tuple[Tensor, Tensor]:
-    """Distinct ids, and the teacher's logprobs of them and, last, of all other classes."""
+def buckets_of(
+    teacher: TopK, tokens: Tokens, name: str, temperature: float | Tensor
+) -> tuple[Tensor, Tensor]:
+    """Distinct ids, and the teacher's logprobs of them and, last, of all other classes.
+
+    The logprobs are at the loss's `temperature`, which errors call `name`.
+    """
     ids = flat_ids("teacher.ids", teacher.ids, tokens, shifts=False)
     ids = ids.where(first_occurrences(ids) == torch.arange(ids.shape[1], device=ids.device), -1)
     listed = teacher.logprobs.detach().to(tokens.device, tokens.dtype).reshape(ids.shape)
@@ -220,8 +229,53 @@ def buckets_of(teacher: TopK, tokens: Tokens) -> tuple[Tensor, Tensor]:
             f"teacher.logprobs add up to a probability of {total.max().exp():.3g}. They must come "
             "from a log_softmax over the whole vocabulary, as those of top_k() do."
         )
+    if _may_differ(teacher.temperature, temperature):
+        listed = _at_temperature(listed, ids, teacher, tokens, name, temperature)
+        total = listed.logsumexp(1, keepdim=True)
     rest = total.clamp(max=0).expm1().neg().log().masked_fill(too_much, math.nan)
     return ids, torch.cat([listed, rest], 1)
+
+
+def _may_differ(made_at: float | Tensor | None, temperature: float | Tensor) -> bool:
+    if made_at is None:
+        return False
+    if isinstance(made_at, Tensor) or isinstance(temperature, Tensor):
+        return True
+    return abs(made_at - temperature) > _SAME_TEMPERATURE * temperature
+
+
+def _at_temperature(
+    listed: Tensor,
+    ids: Tensor,
+    teacher: TopK,
+    tokens: Tokens,
+    name: str,
+    temperature: float | Tensor,
+) -> Tensor:
+    """Only a list of all the classes can change its temperature. Others raise, or become NaN."""
+
+    def refusal(made_at: float, wanted: float) -> ValueError:
+        return ValueError(
+            f"{name} is {wanted:g}, but teacher is a TopK that was made at a temperature of "
+            f"{made_at:g} and lacks some classes. Give top_k() and the loss the same temperature."
+        )
+
+    made_at: Any = teacher.temperature
+    if isinstance(made_at, Tensor):
+        made_at = tokens.flat("teacher.temperature", made_at, shifts=False).to(tokens.dtype)
+    elif isinstance(temperature, Tensor) or ids.shape[1] >= tokens.source.vocab:
+        made_at = tokens.constant(made_at)
+    else:
+        raise refusal(made_at, temperature)
+    wanted = tokens.temperatures(name, temperature)
+    wanted = tokens.constant(1.0) if wanted is None else wanted
+    ratio = made_at / wanted
+    differs = tokens.blank((ratio - 1).abs() > _SAME_TEMPERATURE)  # False if it is unknown, as NaN
+    is_lost = differs & ((ids != -1).sum(1) < tokens.source.vocab)
+    if can_read(is_lost) and is_lost.any():
+        raise refusal(made_at[is_lost][0].item(), wanted[is_lost][0].item())
+    changed = (listed * ratio[:, None]).log_softmax(1).masked_fill(is_lost[:, None], math.nan)
+    return changed.where(differs[:, None], listed)
 
 
 class AgainstBuckets(NamedTuple):

@@ -1,13 +1,15 @@
-"""Any per-token objective that can be written in PyTorch."""
+"""Any objective on the tokens' statistics that can be written in PyTorch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from tokenloss.backends.protocol import Stats, filled
 from tokenloss.checks import describe
 from tokenloss.logits import Logits
+from tokenloss.losses import elementwise
 from tokenloss.losses.divergence import Teacher
 from tokenloss.losses.keywords import ReductionName, StatNames
 from tokenloss.losses.statistics import TokenStats, publish, requested, split_by_gradient
@@ -15,24 +17,37 @@ from tokenloss.losses.support import tokens_of
 from tokenloss.losses.teacher import Comparison, DivergenceName, compare
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True)  # and no tuple, so that the engine never runs it on a chunk
 class _UserObjective:
     function: Callable[..., Tensor]
     names: tuple[str, ...]
+    live: Tensor | None
+    places: Tensor | None  # of the live tokens, unless a CUDA graph is being captured
 
-    def losses(self, stats: Stats, live: Tensor | None, *per_token: Tensor) -> Tensor:
-        columns = [getattr(stats, name) for name in self.names]
+    @classmethod
+    def of(
+        cls, function: Callable[..., Tensor], names: tuple[str, ...], live: Tensor | None
+    ) -> "_UserObjective":
+        """Finding the places waits for the device, so do this before the matmul is queued."""
+        if live is None or not live.shape[0]:
+            return cls(function, names, None, None)
+        places = None if elementwise.is_capturing(live) else live.nonzero()[:, 0]
+        return cls(function, names, live, places)
+
+    def losses(self, stats: Stats, *per_token: Tensor) -> Tensor:
+        columns = [*(getattr(stats, name) for name in self.names), *per_token]
         like = filled(stats.row_offset)
-        count = len(like)
-        if live is not None and count:
-            # A live token stands in for each masked one. On zeros the objective might divide by 0,
-            # and even a discarded NaN reaches the gradients of what it closes over.
-            first = live.byte().argmax()[None]
-            columns = [column.where(live, column.detach()[first]) for column in columns]
-            per_token = tuple(x.where(live, _stand_in(x, live, first)) for x in per_token)
-        given = TokenStats(**dict(zip(self.names, columns, strict=True)))
+        if self.places is not None:
+            losses = self._call([x[self.places] for x in columns], self.places)
+            return torch.zeros_like(like).index_put((self.places,), losses.to(like.dtype))
+        if self.live is not None:
+            columns = elementwise.with_stand_ins(columns, self.live)
+        return self._call(columns, like).to(like.dtype)
+
+    def _call(self, columns: list[Tensor], like: Tensor) -> Tensor:
+        given = TokenStats(**dict(zip(self.names, columns, strict=False)))
         try:
-            losses = self.function(given, *per_token)
+            losses = elementwise.unwrapped(self.function(given, *columns[len(self.names) :]))
         except (AttributeError, TypeError) as error:
             if "NoneType" not in str(error):
                 raise
@@ -41,12 +56,12 @@ class _UserObjective:
             raise ValueError(
                 f"objective must return one loss for each token, but returned None. {self._missing}"
             )
-        if not isinstance(losses, Tensor) or losses.shape != (count,):
+        if not isinstance(losses, Tensor) or losses.shape != like.shape:
             raise ValueError(
-                f"objective must return one loss for each token, shape ({count},), but returned "
-                f"{describe(losses)}. Leave sums and means to reduction."
+                f"objective must return one loss for each token, shape {tuple(like.shape)}, but "
+                f"returned {describe(losses)}. Leave the last sum or mean to reduction."
             )
-        return losses.to(like.dtype)
+        return losses
 
     @property
     def _missing(self) -> str:
@@ -54,11 +69,6 @@ class _UserObjective:
             f"The objective is given {', '.join(self.names)}, and its other statistics are None. "
             "Ask for more with stats=[...], a target or a teacher."
         )
-
-
-def _stand_in(values: Tensor, live: Tensor, first: Tensor) -> Tensor:
-    chosen = values.detach()[first]
-    return chosen.where(live[first], 1) if values.is_floating_point() else chosen
 
 
 def token_loss(
@@ -78,12 +88,13 @@ def token_loss(
     beta: float = 0.5,
     divergence_temperature: float | Tensor | None = None,
 ) -> tuple[Tensor, TokenStats]:
-    """`objective(token_stats, *per_token)` over the live tokens, in three matmuls.
+    """`objective(token_stats, *per_token)` over the live tokens.
 
-    The objective is pure and elementwise: it gets 1-D slices, perhaps many times and for any subset
-    of the tokens, and returns one loss for each. Gradients reach the logits' inputs, `per_token`
-    and whatever it closes over. If no token is live it gets statistics of 0 and floats of 1, and
-    must be finite there for the gradients of what it closes over to be 0.
+    The objective is called once. It gets 1-D tensors that hold just the live tokens, in order, and
+    returns one loss for each. So a mean inside it is over the live tokens, and if there are none
+    its tensors are empty. Gradients reach the logits' inputs, `per_token` and whatever it closes
+    over. While a CUDA graph is being captured, an objective with a target or a mask must be
+    elementwise.
 
     Args:
         logits: `[..., V]`.
@@ -99,7 +110,6 @@ def token_loss(
     Returns:
         The loss, and the statistics, detached.
 
-    >>> import torch
     >>> focal = lambda stats: -((1 - stats.logprob.exp()) ** 2) * stats.logprob
     >>> token_loss(torch.zeros(3, 2), torch.tensor([0, 1, 1]), focal)[0]
     tensor(0.1733)
@@ -120,12 +130,12 @@ def token_loss(
     inputs = [tokens.blank(tokens.flat(f"per_token[{i}]", x)) for i, x in enumerate(per_token)]
     comparison = Comparison(tokens.spec(*split_by_gradient(names)))
     if teacher is not None:
-        soft = tokens.temperature
+        soft = "temperature", temperature
         if divergence_temperature is not None:
-            soft = tokens.temperatures("divergence_temperature", divergence_temperature)
-        comparison = compare(tokens, comparison.spec, teacher, divergence, beta, soft)
+            soft = "divergence_temperature", divergence_temperature
+        comparison = compare(tokens, comparison.spec, teacher, divergence, beta, *soft)
         names = *names, "divergence"
-    formula = comparison.serving(_UserObjective(objective, names))
-    arguments = *comparison.per_token, tokens.live, *inputs
+    formula = comparison.serving(_UserObjective.of(objective, names, tokens.live))
+    arguments = *comparison.per_token, *inputs
     loss, found = tokens.reduce(comparison.spec, formula, arguments, reduction, normalizer)
     return loss, publish(comparison.detached(found, tokens), names, tokens, detach=True)

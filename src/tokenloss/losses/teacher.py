@@ -52,7 +52,7 @@ class Comparison(NamedTuple):
         return objective if self.against is None else _WithBuckets(self.against, objective)
 
 
-@dataclass(frozen=True)  # and no tuple, since a user's objective cannot enter an operator
+@dataclass(frozen=True)  # and no tuple, so that the engine never runs it on a chunk
 class _WithBuckets:
     against: AgainstBuckets
     objective: Objective
@@ -68,16 +68,18 @@ def compare(
     teacher: Teacher,
     divergence: DivergenceName,
     beta: float,
-    temperature: Tensor | None,
+    name: str,
+    temperature: float | Tensor,
 ) -> Comparison:
-    """Add `teacher` to `spec`. `temperature` is the divergence's own: `[tokens]`, or None for 1."""
+    """Add `teacher` to `spec`. `temperature` is the divergence's own, and errors call it `name`."""
     check_choice("divergence", divergence, _NAMES)
     beta = check_number("beta", beta, least=0, most=1)
     kind = jensen_shannon(beta) if divergence == "js" else _KINDS[divergence]
-    soft_temperature = tokens.constant(1.0) if temperature is None else temperature
+    soft = tokens.temperatures(name, temperature)
+    soft_temperature = tokens.constant(1.0) if soft is None else soft
     token_inputs = spec.token_inputs._replace(soft_temperature=soft_temperature)
     if isinstance(teacher, TopK):
-        ids, buckets = buckets_of(teacher, tokens)
+        ids, buckets = buckets_of(teacher, tokens, name, temperature)
         fields = (*spec.differentiable, "id_logprobs", "rest_logprob")
         spec = spec._replace(token_inputs=token_inputs._replace(ids=ids), differentiable=fields)
         return Comparison(spec, AgainstBuckets.of(teacher, kind), (ids, buckets))
