@@ -24,7 +24,7 @@ from properties import repeatable
 from ranks import launch
 from reference import HERE, assert_identical, check, make, run
 from schedules import forcing
-from tokenloss.engine import passes
+from tokenloss.engine import accumulation, passes
 from tokenloss.lazy.tensor import as_tensor
 
 CPU = SimpleNamespace(device="cpu", backend="torch")
@@ -618,3 +618,101 @@ def test_the_least_budget_holds_without_room_for_a_gradient(autocast):
     weight.grad = torch.zeros_like(weight)
     assert cost(problem, autocast=autocast)[1] * weight.numel() <= budget + hidden.nbytes
     verify_cross_entropy(problem, autocast=autocast)
+
+
+# Streams
+
+# One loss for each backward that adds into `.grad`, with its options for the head.
+WRITERS = {
+    "short": (tl.cross_entropy, {}),
+    "short sampled": (tl.cross_entropy, {"grad_samples": 8}),
+    "scalar": (lambda z, y: tl.cross_entropy(z, y, z_loss=0.1), {}),
+    "by token": (lambda z, y: -tl.logprobs(z, y).mean(), {}),
+    "support": (lambda z, y: tl.cross_entropy(z, y, support=(y[:, None] + 1) % 128), {}),
+    "plain PyTorch": (F.cross_entropy, {}),
+}
+
+
+class Writer(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.loss, options = WRITERS[name]
+        self.options = options | {"accumulate": True, "skip_masked": False}
+        problem = make(HERE, dtype=BF16, tokens=(64,), classes=128)
+        self.hidden, self.target = problem.tensors["hidden"].detach(), problem.target
+        self.weight = nn.Parameter(problem.tensors["weight"].detach())
+
+    def forward(self, factor):
+        torch.manual_seed(0)
+        logits = tl.linear(self.hidden, self.weight, **self.options)
+        return factor * self.loss(logits, self.target)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_stream_waits_for_the_one_that_added_before_it(name, monkeypatch):
+    """With made-up streams: one for each of two losses, and one for the weight's node."""
+    model, (first, second, last), waits = Writer(name), [mock.Mock() for _ in range(3)], []
+    streams = mock.Mock(side_effect=[first, second, second, last])
+    monkeypatch.setattr(accumulation, "_current_stream", streams)
+    model.weight.register_post_accumulate_grad_hook(lambda _: waits.extend(last.mock_calls))
+    with arrivals(model.weight) as seen:
+        (model(1) + model(2)).backward()
+    assert seen == [None]
+    assert second.mock_calls == [mock.call.wait_stream(first)]
+    assert waits == [mock.call.wait_stream(second)]
+
+
+def stall():
+    """Keeps the current stream busy for about 50 ms, so that any other gets ahead of it."""
+    torch.cuda._sleep(10**8)
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", WRITERS)
+def test_ddp_built_on_a_side_stream(one_rank, name, monkeypatch):
+    model, twin, side, addmm = Writer(name), Writer(name), torch.cuda.Stream(), torch.addmm
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        wrapped = nn.parallel.DistributedDataParallel(model)
+    torch.cuda.synchronize()
+
+    def late_addmm(
+        *args, **kwargs
+    ):  # A backward that reads from the device outlasts a first stall.
+        stall()
+        return addmm(*args, **kwargs)
+
+    for factor in 1, 2, 4:
+        model.zero_grad(), twin.zero_grad()
+        twin(factor).backward()
+        loss = wrapped(factor)
+        with monkeypatch.context() as patch, arrivals(model.weight) as seen:
+            patch.setattr(torch, "addmm", late_addmm)
+            stall()
+            loss.backward()
+        assert seen == [None]
+        assert twin.weight.grad.any()
+        assert_identical(model.weight.grad, twin.weight.grad)
+
+
+@pytest.mark.gpu
+def test_losses_on_two_streams():
+    model, twin, side = Writer("scalar"), Writer("scalar"), torch.cuda.Stream()
+    for factor in 1, 2:  # The first round also fills each stream's cache of memory.
+        model.zero_grad(), twin.zero_grad()
+        (twin(factor) + twin(3)).backward()
+        early = model(factor)
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            late = model(3)
+        late.register_hook(lambda _: stall())  # Its backward comes first, and makes `.grad`.
+        torch.cuda.synchronize()
+        (early + late).backward()
+        assert_identical(model.weight.grad, twin.weight.grad)

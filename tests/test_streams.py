@@ -1,6 +1,7 @@
 """Every loss on a GPU: no host read, CUDA graphs, side streams and the same bits twice."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -101,3 +102,17 @@ def test_a_graph_draws_anew_at_each_replay():
     first = drawn.clone()
     graph.replay()
     assert not drawn.equal(first)
+
+
+@pytest.mark.gpu
+def test_the_matmul_may_be_the_first_launch_of_a_new_thread():
+    problem = inputs("linear").problem
+
+    def measure():
+        with torch.no_grad():
+            return tl.token_stats(problem.lazy()).logsumexp
+
+    expected = measure()
+    measure()  # It leaves its memory in PyTorch's cache, so the thread allocates none from CUDA.
+    with ThreadPoolExecutor(1) as pool:
+        assert_identical(pool.submit(measure).result(), expected)

@@ -93,6 +93,9 @@ def every_kernel():
     reported = {"temperature": 0.7, "return_stats": ("entropy", "mean_logit", "argmax")}
     existing = tokenloss.dense(leaf(16, 16384), backend="triton")
 
+    from tokenloss.backends.triton import FUSING, _trial
+
+    _trial[(1,)](0, **FUSING)
     tokenloss.cross_entropy(head(), target).backward()
     tokenloss.cross_entropy(head(width=1024), target).backward()
     tokenloss.cross_entropy(head(), target, z_loss=0.1).backward()

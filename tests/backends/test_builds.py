@@ -15,6 +15,7 @@ ROW_KERNELS = {
     "_draw",
     "_scale",
     "_sparsify",
+    "_trial",
 }
 SPARSE_KERNELS = {
     "_dots",
@@ -53,9 +54,8 @@ def build(card, *names):
 @pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_every_kernel_builds_and_fits(card):
     kernels = build(card)
-    fused = (
-        set() if card == "gfx942" else FUSED_KERNELS | INT8_KERNELS | SHORT_KERNELS | {"_read_once"}
-    )
+    fused = FUSED_KERNELS | INT8_KERNELS | SHORT_KERNELS | {"_read_once", "_catch_up"}
+    fused = set() if card == "gfx942" else fused
     assert {kernel["name"] for kernel in kernels} == ROW_KERNELS | SPARSE_KERNELS | fused
     # A sum for each lane. With more, each tile goes through shared memory, at twice the work.
     assert max(kernel["shared"] for kernel in kernels if kernel["name"] == "_softmax") <= 512 * 8

@@ -1,5 +1,6 @@
 """Which launches may skip Triton's search, with a stand-in for the kernel."""
 
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -32,6 +33,24 @@ def test_a_like_call_goes_straight_to_the_variant(kernel):
     variant = search.return_value
     head = 7, 1, 1, "stream", variant.function, variant.packed_metadata, None, None, None
     variant.run.assert_called_once_with(*head, other, 16, 1, 2)
+
+
+def test_a_variant_keeps_its_compiled_kernel_alive(kernel):
+    """If several threads compile it at once, Triton's own cache keeps only the last one's."""
+
+    class Compiled:
+        run = function = packed_metadata = None
+
+    made = weakref.WeakSet()
+
+    def compile_anew(*arguments, **constants):
+        made.add(compiled := Compiled())
+        return compiled
+
+    kernel[...].side_effect = compile_anew
+    launcher = launch._Launcher(kernel)
+    launcher[(3,)](DATA, 5, FIRST=1, SECOND=2)
+    assert len(made) == 1
 
 
 def test_known_launches_take_addresses(kernel):

@@ -1,7 +1,10 @@
 """Library matmuls, on cards and with settings that restrict their dtypes."""
 
+from unittest import mock
+
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import reference
 import tokenloss
@@ -37,6 +40,42 @@ def old_card(monkeypatch):
 def test_each_dtype_is_probed_for_itself(old_card, fp16_sums):
     assert not matmul.is_native(torch.bfloat16, old_card)
     assert matmul.is_native(torch.float16, old_card)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("Tried to allocate 32.00 MiB"),
+        RuntimeError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+    ids=["PyTorch", "CUDA", "cuBLAS"],
+)
+def test_a_lack_of_memory_is_not_taken_for_a_lack_of_support(old_card, error):
+    with mock.patch.object(torch, "mm", side_effect=error), pytest.raises(type(error)):
+        matmul.is_native(torch.float16, old_card)
+    assert matmul.is_native(torch.float16, old_card)
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_a_mixed_product_can_be_counted(monkeypatch, add):
+    monkeypatch.setattr(matmul, "has_mixed_matmul", lambda dtype, device: True)
+    left, right = (
+        torch.ones(shape, dtype=torch.bfloat16, device=reference.HERE.device)
+        for shape in ((5, 264), (257, 8))
+    )
+    out = left.new_ones(5, 8, dtype=torch.float32)
+    with FlopCounterMode(display=False) as counter:
+        matmul.multiply(left[:, :257], right, out, add=add, square=128)
+    assert (out == 257 + add).all()
+    assert counter.get_total_flops() == 2 * 5 * 257 * 8
+
+
+@pytest.mark.gpu
+def test_a_loss_with_a_ragged_vocabulary_can_be_counted(place):
+    problem = reference.make(place, dtype=torch.bfloat16, width=64, classes=50_257)
+    with FlopCounterMode(display=False):
+        reference.check(tokenloss.cross_entropy, reference.cross_entropy, problem, problem.target)
 
 
 def test_fp16_sums_are_suspended_and_restored(old_card, fp16_sums, monkeypatch):

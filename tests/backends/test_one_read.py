@@ -163,6 +163,16 @@ def test_real_widths(served, classes, dtype, options):
 
 
 @pytest.mark.gpu
+def test_programs_that_give_up_waiting_change_no_bit(served, monkeypatch):
+    """In the interpreter, every part of a row but the last gives up in all the tests above."""
+    problem = long_rows(tokens=(512,), classes=128_256)
+    logits = problem.tensors["logits"].detach()
+    expected = in_one_kernel(logits, problem.target, out := torch.empty_like(logits))
+    monkeypatch.setattr(one_read, "PATIENCE", 1)
+    assert_identical((in_one_kernel(logits, problem.target, logits), logits), (expected, out))
+
+
+@pytest.mark.gpu
 def test_more_entries_than_an_int32_counts(served):
     logits = torch.zeros(16_386, 131_072, dtype=BF16, device="cuda")
     logits[-1] = logits[0].normal_(0, 4)

@@ -189,3 +189,57 @@ def test_second_derivatives_are_refused_but_for_existing_logprobs(schedule, sour
     else:
         with pytest.raises(RuntimeError, match="create_graph"):
             run(ours, leaf)
+
+
+@pytest.mark.parametrize("with_ids", [False, True], ids=["", "ids"])
+@pytest.mark.parametrize("with_target", [False, True], ids=["", "target"])
+@pytest.mark.parametrize(
+    ("source", "dtype", "options"),
+    [
+        ("dense", torch.float32, {}),
+        ("linear", torch.float32, {}),
+        ("linear", torch.bfloat16, {}),
+        ("linear", torch.float16, {}),
+        ("linear", torch.bfloat16, {"precision": "int8"}),
+    ],
+    ids=str,
+)
+def test_a_logit_of_inf(place, source, dtype, options, with_target, with_ids):
+    """The infinite class is the target, shares its tile, is one of the ids, or is none of these."""
+    problem = make(place, source, dtype, tokens=(4,), bias=True, **options)
+    name = "logits" if source == "dense" else "bias"
+    target = problem.target.new_tensor([5, 6, 200, 300]) if with_target else None
+    ids = problem.target.new_tensor([[1], [2], [5], [299]]) if with_ids else None
+    cases = [
+        {5: math.inf},
+        {5: math.inf, 7: math.inf, 290: -math.inf},
+        {5: math.inf, 290: math.nan},
+    ]
+    for entries in cases:
+        values = problem.tensors[name].detach().clone()
+        for column, value in entries.items():
+            values[..., column] = value
+        changed = problem.replace(**{name: values})
+        found = tokenloss.token_stats(changed.lazy(), target, ids=ids)
+        exact = changed.full().double()
+        reference.assert_identical(found.logsumexp.double(), exact.logsumexp(-1))
+        assert all(x is None or x.isnan().all() for x in (found.logprob, found.id_logprobs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_product_that_overflows_spares_the_other_rows(place, dtype):
+    problem = make(place, dtype=dtype, tokens=(3,))
+    hidden, weight = (x.detach().clone() for x in problem.tensors.values())
+    hidden[:, 0], weight[:, 0] = 0, 0
+    hidden[1, 0] = weight[200, 0] = 1e30
+    logits = problem.replace(hidden=hidden, weight=weight).lazy()
+    expected = (hidden.double() @ weight.double().T).logsumexp(-1).float()
+    for found in logits.logsumexp(-1), tokenloss.token_stats(logits, problem.target).logsumexp:
+        assert found[1] == math.inf
+        torch.testing.assert_close(found[::2], expected[::2].to(found.dtype))
+
+
+def test_the_largest_finite_logit_has_a_finite_logsumexp(place):
+    largest = torch.finfo(torch.float32).max
+    logits = reference.given(place, [[0.0, largest, -largest]], [0]).lazy()
+    assert tokenloss.token_stats(logits).logsumexp.item() == largest

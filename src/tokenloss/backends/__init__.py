@@ -1,9 +1,11 @@
 """How to compute one block of logits. Backends know no loss and loop over no chunks."""
 
 import functools
+import warnings
 
 from torch import device as Device
 from torch import dtype as DType
+from torch import float64
 
 from tokenloss.backends.protocol import Backend
 from tokenloss.backends.torch import TorchBackend
@@ -14,16 +16,37 @@ NAMES = ("auto", "triton", "torch")
 @functools.cache
 def choose_backend(name: str, device: Device, dtypes: tuple[DType, ...]) -> Backend:
     """The backend called `name`, or for "auto" the fastest that can run."""
-    if name == "torch" or (name == "auto" and device.type != "cuda"):
+    if name == "torch":
         return TorchBackend()
+    if name == "auto":
+        if device.type != "cuda" or float64 in dtypes or not _triton_works(device):
+            return TorchBackend()
+    elif obstacle := "the kernels do not take float64" if float64 in dtypes else _obstacle(device):
+        raise RuntimeError(f"backend='triton' cannot run: {obstacle}. Use backend='auto'.")
+    from tokenloss.backends import triton
+
+    return triton.TritonBackend(device)
+
+
+def _obstacle(device: Device) -> str | None:
     try:
         from tokenloss.backends import triton
     except ImportError as error:
-        obstacle: str | None = f"Triton cannot be imported ({error})"
-    else:
-        obstacle = triton.obstacle(device, dtypes)
-    if obstacle is None:
-        return triton.TritonBackend(device)
-    if name == "triton":
-        raise RuntimeError(f"backend='triton' cannot run: {obstacle}. Use backend='auto'.")
-    return TorchBackend()
+        return f"Triton cannot be imported ({error})"
+    return triton.obstacle(device)
+
+
+@functools.cache
+def _triton_works(device: Device) -> bool:
+    """Warns if it does not, and so once for each GPU."""
+    if (obstacle := _obstacle(device)) is None:
+        from tokenloss.backends import triton
+
+        obstacle = triton.build_failure(device)
+    if obstacle is not None:
+        warnings.warn(
+            f"tokenloss uses its slower PyTorch backend on {device}, because {obstacle}. Pass "
+            "backend='torch' to choose it without this warning.",
+            stacklevel=1,
+        )
+    return obstacle is None

@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import itertools
+import re
 import threading
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from tokenloss.backends.protocol import precise
 
@@ -23,9 +25,20 @@ def has_mixed_matmul(dtype: torch.dtype, device: torch.device) -> bool:
     try:
         with _without_fp16_sums():
             torch.mm(probe, probe, out_dtype=torch.float32)
-    except RuntimeError:
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         return False
     return True
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Such an error says nothing about what the device supports, so it must not be remembered."""
+    # The last is what cuBLAS says if it has no room for its handle.
+    signs = "out of memory|ALLOC_FAILED|STATUS_NOT_INITIALIZED"
+    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or bool(
+        re.search(signs, str(error))
+    )
 
 
 def is_native(dtype: torch.dtype, device: torch.device) -> bool:
@@ -56,6 +69,7 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool, square: int
         right.dtype == dtype
         and out.dtype in (dtype, precise(dtype))
         and is_native(dtype, out.device)
+        and (out.dtype == dtype or not _is_counting_flops())
     ):
         with _without_fp16_sums() if dtype == torch.float16 else contextlib.nullcontext():
             _multiply_natively(left, right, out, add)
@@ -72,6 +86,12 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool, square: int
             operands = left[rows, inner].to(dtype), right[inner, columns].to(dtype)
             torch.addmm(total, *operands, out=total)
         part.copy_(total)
+
+
+def _is_counting_flops() -> bool:
+    """`FlopCounterMode` raises a TypeError for an `addmm` with an `out_dtype`."""
+    modes = _get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
 
 
 def _multiply_natively(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:

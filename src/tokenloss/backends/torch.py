@@ -254,15 +254,16 @@ def _measure(block: Block, token_inputs: TokenInputs, stats: Stats) -> None:
         columns = _columns(block, token_inputs, padded)
     picked = padded.gather(1, columns)
     top = padded.scatter_(1, columns, -math.inf).amax(1)
-    lowest = torch.finfo(top.dtype).min
-    gaps = padded.sub_(top.clamp(min=lowest)[:, None])
+    # With finite offsets, a logit of inf makes its row's sum inf, and not NaN.
+    lowest, highest = torch.finfo(top.dtype).min, torch.finfo(top.dtype).max
+    gaps = padded.sub_(top.clamp(lowest, highest)[:, None])
     if stats.entropy is None:
         rest = gaps.exp_().sum(1)
     else:
         masses = gaps.exp()
         rest, moment = masses.sum(1), masses.mul_(gaps.clamp_(min=lowest)).sum(1)
 
-    row_offset = torch.maximum(top, picked.amax(1)).clamp_(min=lowest)
+    row_offset = torch.maximum(top, picked.amax(1)).clamp_(lowest, highest)
     top_gap, gaps = (top - row_offset).clamp_(min=lowest), picked - row_offset[:, None]
     masses = gaps.exp()
     at_offset = gaps == 0
@@ -276,6 +277,9 @@ def _measure(block: Block, token_inputs: TokenInputs, stats: Stats) -> None:
         log_total.masked_fill_(
             ((token_inputs.ids < -1) | (token_inputs.ids >= block.vocab)).any(1), math.nan
         )
+    found["logsumexp"] = row_offset + log_total
+    log_total.masked_fill_(log_total == math.inf, math.nan)  # such a row has no softmax
+    if token_inputs.ids is not None:
         found["id_logprobs"] = (gaps[:, 1:] - log_total[:, None]).masked_fill_(
             token_inputs.ids == -1, 0
         )
@@ -284,7 +288,7 @@ def _measure(block: Block, token_inputs: TokenInputs, stats: Stats) -> None:
         moment = moment * top_gap.exp() + rest * (top_gap.exp() * top_gap)
         moment += (masses * gaps.clamp(min=lowest)).sum(1)
         found["entropy"] = log_total - moment * (-log_total).exp()
-    found.update(logprob=gaps[:, 0] - log_total, logsumexp=row_offset + log_total)
+    found["logprob"] = gaps[:, 0] - log_total
     _store(stats, token_inputs, row_offset=row_offset, log_total=log_total, **found)
 
 

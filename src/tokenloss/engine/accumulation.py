@@ -3,6 +3,9 @@
 Backward then returns None for the weight. Autograd still runs the weight's own node, and so the
 hooks with which DDP and others wait for `.grad`. Wherever that could change a result, backward
 returns the gradient as usual.
+
+Autograd orders CUDA streams only along the gradients that it passes on. So this module makes the
+weight's node, and the next loss, wait for the stream that has added to `.grad`.
 """
 
 from typing import Any
@@ -22,6 +25,7 @@ from tokenloss.torch_compat import (
 )
 
 _KEY = "tokenloss.leaf_node"
+_WRITER = "tokenloss.writer"
 
 
 def leaf_node(source: LogitsSource, options: Options, needs_grad: NeedsGrad) -> Node | None:
@@ -46,9 +50,13 @@ def stand_in_for(weight: Tensor | None, stand_in: Tensor | None) -> None:
 def grad_to_add_into(node: Node | None) -> Tensor | None:
     """In backward: this rank's rows of the leaf's `.grad`, or None if autograd must do the adding.
 
-    A missing `.grad` is made here, so that later losses of the same backward find it.
+    A missing `.grad` is made here, so that later losses of the same backward find it. The caller
+    must do its adding on the current stream, before its own backward returns.
     """
-    if node is None or not will_accumulate(node) or has_hook_that_needs_gradient(node):
+    if node is None or not will_accumulate(node):
+        return None
+    _wait_for_writer(node.metadata)
+    if has_hook_that_needs_gradient(node):
         return None
     leaf = leaf_of(node)
     if not (leaf.requires_grad and leaf.is_contiguous()):  # It may have been frozen since forward.
@@ -62,7 +70,27 @@ def grad_to_add_into(node: Node | None) -> Tensor | None:
     if not (is_plain and grad.is_contiguous() and grad.dtype in (leaf.dtype, precise(leaf.dtype))):
         return None
     increment_version(leaf.grad)  # Autograd would not notice a Triton kernel's writes.
+    _note_writer(node, grad.device)
     return grad
+
+
+def _note_writer(node: Node, device: torch.device) -> None:
+    metadata: Any = node.metadata  # A hook that held the node would keep it alive.
+    hook = node.register_prehook(lambda _: _wait_for_writer(metadata))
+    metadata[_WRITER] = hook, device, _current_stream(device)
+
+
+def _wait_for_writer(metadata: Any) -> None:
+    """Makes the current stream wait for the last loss that added to `.grad`, and drops its hook."""
+    if _WRITER in metadata:
+        hook, device, writer = metadata.pop(_WRITER)
+        hook.remove()
+        if (stream := _current_stream(device)) != writer:
+            stream.wait_stream(writer)
+
+
+def _current_stream(device: torch.device) -> Any:
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
 
 
 def needs_eager_mode(options: Options, needs_grad: NeedsGrad) -> bool:

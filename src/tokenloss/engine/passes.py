@@ -8,6 +8,7 @@ import contextlib
 import functools
 import logging
 import math
+import threading
 from collections.abc import Callable
 
 import torch
@@ -26,11 +27,19 @@ from tokenloss.engine.spec import LossSpec, NeedsGrad, Reduction, mapped, take, 
 
 logger = logging.getLogger("tokenloss")
 _log_once = functools.lru_cache(maxsize=4096)(logger.info)
+_thread = threading.local()
 
 
 def on_device(tensor: Tensor) -> contextlib.AbstractContextManager:
     """Kernels launch on the current device, which need not be the tensors'."""
-    return torch.cuda.device(tensor.get_device()) if tensor.is_cuda else contextlib.nullcontext()
+    if not tensor.is_cuda:
+        return contextlib.nullcontext()
+    if not hasattr(_thread, "has_context"):
+        # A thread gets its CUDA context from its first call that needs one, as an event does.
+        # Triton makes the matmul's descriptors without checking that there is a context.
+        torch.cuda.current_stream(tensor.device).record_event()
+        _thread.has_context = True
+    return torch.cuda.device(tensor.get_device())
 
 
 def forward(

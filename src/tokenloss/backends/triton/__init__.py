@@ -1,5 +1,7 @@
 """The Triton backend: a file for each kernel, and here, what runs where."""
 
+import os
+import shutil
 from functools import partial
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 import triton
 from torch.torch_version import TorchVersion
 
+from tokenloss.backends.matmul import is_out_of_memory
 from tokenloss.backends.protocol import Block, Int8Operands, LogitsSource, Stats, TokenInputs
 from tokenloss.backends.triton import (
     bases,
@@ -24,17 +27,16 @@ from tokenloss.backends.triton import (
     support,
     target_grad,
 )
+from tokenloss.backends.triton.launch import FUSING
 from tokenloss.backends.triton.numerics import INTERPRETED
 from tokenloss.backends.triton.short import TritonShortCalls
 from tokenloss.backends.triton.tiling import Card, tiling_for
 
 
-def obstacle(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str | None:
+def obstacle(device: torch.device) -> str | None:
     """Why the kernels cannot run, if they cannot."""
     if TorchVersion(triton.__version__) < "3.6":  # the tests fail on 3.4
         return f"the kernels need Triton 3.6 or later, not {triton.__version__}"
-    if torch.float64 in dtypes:
-        return "the kernels do not take float64"
     if INTERPRETED:
         return None
     if device.type != "cuda":
@@ -42,6 +44,27 @@ def obstacle(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> str | Non
     if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
         return "the kernels need compute capability 8.0 or more"
     return None
+
+
+def build_failure(device: torch.device) -> str | None:
+    """Why Triton cannot build a new kernel for this GPU, if it cannot."""
+    # The trial below may come from Triton's cache, and would then not notice a missing compiler.
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not (triton.knobs.build.impl or any(map(shutil.which, compilers))):
+        return f"Triton needs a C compiler, and there is no {' or '.join(compilers)}"
+    try:
+        with torch.cuda.device(device):
+            _trial[(1,)](0, **FUSING)
+    except Exception as error:  # Each stage of the build has errors of its own.
+        if is_out_of_memory(error):
+            raise
+        return f"Triton cannot build a kernel for it ({type(error).__name__}: {error})"
+    return None
+
+
+@triton.jit
+def _trial(unused):
+    """It takes no tensor, because the compiler plans a call with fake ones."""
 
 
 def describe_card(device: torch.device) -> Card:

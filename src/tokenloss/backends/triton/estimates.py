@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tokenloss.backends.triton.numerics import INF, LOG2E
+from tokenloss.backends.triton.numerics import INF, LOG2E, LOWEST
 from tokenloss.backends.triton.views import TILE
 
 
@@ -30,8 +30,8 @@ def dequantize(total, scaling):
 def with_places(view, logits, places):
     """Each logit with its place in its lowest bits, so that a tile's top also names its class."""
     marked = ((logits.to(tl.int32, bitcast=True) & -TILE) | places).to(tl.float32, bitcast=True)
-    if view.bias is not None:  # Those bits would turn -inf into NaN.
-        marked = tl.where(logits == -INF, logits, marked)
+    if view.bias is not None:  # Those bits would turn an infinity into NaN.
+        marked = tl.where(tl.abs(logits) == INF, logits, marked)
     return marked
 
 
@@ -46,4 +46,4 @@ def exponents_of(logits, row_offset):
 
     The fma adds the offset's rounding error, which is far below the error of `with_places`.
     """
-    return tl.fma(logits, LOG2E, row_offset * -LOG2E)
+    return tl.fma(logits, LOG2E, tl.maximum(row_offset * -LOG2E, LOWEST))

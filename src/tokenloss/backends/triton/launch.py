@@ -57,14 +57,15 @@ class _Variant(NamedTuple):
     stream_of: Callable[[int], int]
     kernel: tuple
     constants: list
+    compiled: Any  # From Triton 3.8, the kernel is unloaded when this is freed.
 
     @classmethod
     def of(cls, compiled: Any, constants: list) -> "_Variant":
         kernel = compiled.function, compiled.packed_metadata, None, None, None
-        return cls(compiled.run, _driver().get_current_stream, kernel, constants)
+        return cls(compiled.run, _driver().get_current_stream, kernel, constants, compiled)
 
     def run(self, device: int, grid: tuple[int, ...], arguments: tuple) -> None:
-        launcher, stream_of, kernel, constants = self
+        launcher, stream_of, kernel, constants, _ = self
         launcher(*grid, stream_of(device), *kernel, *arguments, *constants)
 
 

@@ -19,6 +19,7 @@ from tokenloss.backends.triton.numerics import (
     LN2,
     LOG2E,
     ON_NVIDIA,
+    as_offset,
     dot,
     finite_gap,
     narrow,
@@ -316,6 +317,7 @@ def _epilogue(
         best = tl.min(tl.where(logits == top[:, None], places, TILE), 1)
         tl.store(partials.best + at, left + best, stored)
 
+    top = as_offset(top)
     finite_top = tl.where(top == -INF, 0.0, top)
     if FORMAT == "offsets":
         tl.store(view.tops + row.to(tl.int64) * view.tops_stride + tile, top, stored)

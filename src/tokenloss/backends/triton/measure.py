@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tokenloss.backends.triton.numerics import INF, LOWEST, exp, finite_gap
+from tokenloss.backends.triton.numerics import INF, LOWEST, as_offset, exp, finite_gap
 from tokenloss.backends.triton.statistics import finish, put
 from tokenloss.backends.triton.views import (
     TILE,
@@ -92,7 +92,7 @@ def measure_row(
         if IDS:
             logits = tl.where(_is_listed(ids, row, step, LINES), -INF, logits)
 
-        new_tops = tl.maximum(tops, lane_max(by_lane(body, logits, LANES)))
+        new_tops = as_offset(tl.maximum(tops, lane_max(by_lane(body, logits, LANES))))
         gaps, decay = by_lane(body, logits, LANES) - new_tops[None, :, None], exp(tops - new_tops)
         masses = exp(gaps)
         if stats.entropy is not None:
@@ -101,7 +101,8 @@ def measure_row(
         if token_inputs.target is None:  # the largest, of mass 1, are then the ones to count apart
             lesser, dethroned = lane_sum(tl.where(gaps == 0, 0.0, masses)), new_tops > tops
             rests = tl.where(dethroned, rests + peaks, rests) * decay + lesser
-            peaks = tl.where(dethroned, 0.0, peaks) + tl.floor(lane_sum(masses) - lesser + 0.5)
+            new_peaks = tl.where(lesser == INF, 0.0, tl.floor(lane_sum(masses) - lesser + 0.5))
+            peaks = tl.where(dethroned, 0.0, peaks) + new_peaks
         else:
             rests = rests * decay + lane_sum(masses)
         tops = new_tops
@@ -135,6 +136,7 @@ def measure_row(
         id_logits = tl.where(id_columns < view.classes, id_logits, -INF)
         row_offset = tl.maximum(row_offset, tl.max(id_logits))
         valid = (tl.min(classes) >= -1) & (tl.max(classes) < view.vocab)
+    row_offset = as_offset(row_offset)
     others = rest * exp(top - row_offset)
     moment = exp(top - row_offset) * (moment + rest.to(tl.float32) * finite_gap(top - row_offset))
     if IDS:

@@ -10,6 +10,7 @@ LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 INF = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)
+HIGHEST = tl.constexpr(3.4028234663852886e38)
 
 
 @triton.jit
@@ -55,6 +56,12 @@ def tanh(x, cap=1.0):
 def finite_gap(gap):
     """A log-ratio made safe to multiply by its exponential, which is 0 from here on."""
     return tl.maximum(gap, -200.0)
+
+
+@triton.jit
+def as_offset(top):
+    """An offset below inf. A logit of inf then makes its row's sum inf, and not NaN."""
+    return tl.minimum(top, HIGHEST)
 
 
 @triton.jit

@@ -3,8 +3,10 @@
 A long row does not fit one program's registers. So each program holds a part of it, posts that
 part's sum on a *board* in global memory, and waits until the row's other parts have posted theirs.
 
-The card may start programs in any order, so each takes the next job from a counter. That rules out
-a deadlock: only the newest row can lack a program, and the older rows finish and make room for it.
+The card may start programs in any order, so each takes the next job from a counter. Then only the
+newest row can lack a program, and the older rows finish and make room for it. But a card with few
+free cores may never hold a whole row. So a program that has waited too long puts its job off, and
+writes nothing. A second launch, in which every sum is already posted, does those jobs.
 """
 
 import functools
@@ -38,7 +40,14 @@ _FEWEST_PARTS, _MOST_PARTS = 3, 32
 # From this many GB/s, as on an H200, two reads are faster for rows of up to four parts too.
 _FAST_MEMORY = 4000
 
-_HEADER = tl.constexpr(16)  # words before the posts, which give the counter its own cache line
+PATIENCE = 1024
+"""How often a program looks for the other posts. Each look takes a trip to the L2 cache."""
+
+_CATCHING_UP = 256  # programs in the second launch, which usually have nothing to do
+
+# The board holds the count of jobs taken and the count of jobs put off, in a cache line of their
+# own. Then come a post for each job, and the list of the jobs put off.
+_HEADER = tl.constexpr(16)
 _POSTED = tl.constexpr(1 << 31)  # the sign bit of a post's sum, so that no post is 0
 
 
@@ -58,16 +67,14 @@ def read_once(
     """Fill `stats`, and write the logits' gradient to `out`, which may be their own memory."""
     parts = _count_parts(out)
     jobs = filled(stats.row_offset).shape[0] * parts
-    board = view.data.new_zeros(_HEADER.value + jobs, dtype=torch.int64)
-    arguments = view, token_inputs, stats, filled(stat_grads.logprob), out, board
+    board = view.data.new_zeros(_HEADER.value + 2 * jobs, dtype=torch.int64)
+    arguments = view, token_inputs, stats, filled(stat_grads.logprob), out, board, jobs
     is_lean = view.data.element_size() == 2 and view.softcap is None and out.padded is None
     warps, registers = LEAN if is_lean else ROOMY
     options: dict[str, Any] = {"PART": PART, "PARTS": parts, "num_warps": warps}
     options |= {"maxnreg": registers, "enable_fp_fusion": False}  # a logit must round alike twice
-    if INTERPRETED:  # Its programs run one after another, so none may have to wait.
-        _read_once[(jobs,)](*arguments, ONLY_POST=True, **options)
-        board[0] = 0
-    _read_once[(jobs,)](*arguments, ONLY_POST=False, **options)
+    _read_once[(jobs,)](*arguments, PATIENCE=PATIENCE, **options)
+    _catch_up[(min(jobs, _CATCHING_UP),)](*arguments, **options)
 
 
 def _count_parts(out: BlockView) -> int:
@@ -80,13 +87,13 @@ def served_parts(device: torch.device) -> range:
     if device.type != "cuda":
         return range(_FEWEST_PARTS, _MOST_PARTS + 1)
     fewest = 5 if triton.testing.get_dram_gbps(device.index) >= _FAST_MEMORY else _FEWEST_PARTS
-    # A row's parts must all run at once. A core holds several, which leaves other streams room.
+    # A row's parts should all run at once. A core holds several, which leaves other streams room.
     cores = torch.cuda.get_device_properties(device).multi_processor_count
     return range(fewest, min(cores, _MOST_PARTS) + 1)
 
 
 @remembering
-@triton.jit
+@triton.jit(do_not_specialize=["jobs"])
 def _read_once(
     view,
     token_inputs,
@@ -94,11 +101,40 @@ def _read_once(
     dlogprobs,
     out,
     board,
+    jobs,
     PART: tl.constexpr,
     PARTS: tl.constexpr,
-    ONLY_POST: tl.constexpr,
+    PATIENCE: tl.constexpr,
 ):
     job = tl.atomic_add(board, 1, sem="relaxed").to(tl.uint32)
+    _do_job(view, token_inputs, stats, dlogprobs, out, board, jobs, job, PART, PARTS, PATIENCE)
+
+
+@remembering
+@triton.jit(do_not_specialize=["jobs"])
+def _catch_up(
+    view, token_inputs, stats, dlogprobs, out, board, jobs, PART: tl.constexpr, PARTS: tl.constexpr
+):
+    for place in range(tl.program_id(0), tl.load(board + 1).to(tl.int32), tl.num_programs(0)):
+        job = tl.load(board + _HEADER + jobs + place).to(tl.uint32)
+        _do_job(view, token_inputs, stats, dlogprobs, out, board, jobs, job, PART, PARTS, 0)
+
+
+@triton.jit
+def _do_job(
+    view,
+    token_inputs,
+    stats,
+    dlogprobs,
+    out,
+    board,
+    jobs,
+    job,
+    PART: tl.constexpr,
+    PARTS: tl.constexpr,
+    PATIENCE: tl.constexpr,
+):
+    """A `PATIENCE` of 0 means that the first launch has made every post."""
     row, part = (job // PARTS).to(tl.int64), (job % PARTS).to(tl.int32)
     columns, posts = part * PART + tl.arange(0, PART), board + _HEADER + row * PARTS
     target, dlogprob = tl.load(token_inputs.target + row), tl.load(dlogprobs + row)
@@ -119,24 +155,27 @@ def _read_once(
         masses = exp(logits - top)
         unscaled = chain(view, masses, logits, inv_temperature)  # now, to free the logits
         rest = tl.sum(masses)
-        _post(posts + part, top, rest + exp(picked - top))
-        if not ONLY_POST:
-            tops, sums = _collect(posts, PARTS)
-            row_offset = tl.max(tops)
-            decays = exp(tops - row_offset)
-            factor = -dlogprob * exp(top - row_offset) / tl.sum(sums * decays)
-            factor = tl.where((target >= 0) & (target < view.vocab), factor, float("nan"))
-            write(out, row, columns, unscaled * factor)
-            if leads:
-                sums = tl.where(tl.arange(0, 32) == part, rest, sums)
-                others = tl.sum(sums.to(tl.float64) * decays)
-                _, logprob = finish(
-                    view, token_inputs, stats, row, picked, row_offset, others, 0.0, True
-                )
-                # 1 - p comes from expm1, so that a confident token keeps its gradient.
-                entry = chain(view, -dlogprob * expm1(logprob), picked, inv_temperature)
-                tl.debug_barrier()  # the entry replaces what another thread has just stored
-                write(out, row, tl.where(column < view.classes, column, out.width), entry)
+        if PATIENCE:
+            _post(posts + part, top, rest + exp(picked - top))
+        tops, sums, has_all = _collect(posts, PARTS, PATIENCE)
+        row_offset = tl.max(tops)
+        decays = exp(tops - row_offset)
+        factor = -dlogprob * exp(top - row_offset) / tl.sum(sums * decays)
+        factor = tl.where((target >= 0) & (target < view.vocab), factor, float("nan"))
+        write(out, row, columns, unscaled * factor, has_all)  # a branch would spill
+        if leads & has_all:
+            sums = tl.where(tl.arange(0, 32) == part, rest, sums)
+            others = tl.sum(sums.to(tl.float64) * decays)
+            _, logprob = finish(
+                view, token_inputs, stats, row, picked, row_offset, others, 0.0, True
+            )
+            # 1 - p comes from expm1, so that a confident token keeps its gradient.
+            entry = chain(view, -dlogprob * expm1(logprob), picked, inv_temperature)
+            tl.debug_barrier()  # the entry replaces what another thread has just stored
+            write(out, row, tl.where(column < view.classes, column, out.width), entry)
+        if not has_all:
+            place = tl.atomic_add(board + 1, 1, sem="relaxed")
+            tl.store(board + _HEADER + jobs + place, job.to(tl.int64))
     else:
         write(out, row, columns, tl.zeros((PART,), tl.float32))
         if part == 0:
@@ -150,27 +189,36 @@ def _post(at, top, total):
     tl.atomic_xchg(at, (high.to(tl.int64) << 32) | low.to(tl.int64) | _POSTED, sem="relaxed")
 
 
-# Each thread waits for its own word. A loop in Triton would need the threads to agree when it ends.
+# Each thread waits for its own word. A loop in Triton would need the threads to agree at each turn.
+# They agree once, at the end: if any thread has no word, all of them return 0.
 _AWAIT = tl.constexpr("""{
-    .reg .pred empty;
+    .reg .pred posted, waits, all_posted;
     .reg .b64 word;
+    .reg .s32 looks;
+    mov.s32 looks, $2;
 again:
     ld.relaxed.gpu.global.b64 word, [$1];
-    setp.eq.b64 empty, word, 0;
-    @empty bra again;
-    mov.b64 $0, word;
+    sub.s32 looks, looks, 1;
+    setp.ne.b64 posted, word, 0;
+    setp.gt.and.s32 waits, looks, 0, !posted;
+    @waits bra again;
+    barrier.red.and.pred all_posted, 0, posted;
+    selp.b64 $0, word, 0, all_posted;
 }""")
 
 
 @triton.jit
-def _collect(posts, PARTS: tl.constexpr):
-    """Each part's largest logit and its sum, once all are posted. Spare slots have no mass."""
+def _collect(posts, PARTS: tl.constexpr, PATIENCE: tl.constexpr):
+    """Each part's largest logit and its sum, and whether all came. Spare slots have no mass."""
     slots = tl.arange(0, 32)
     at = posts + tl.minimum(slots, PARTS - 1)
     if INTERPRETED:
         words = tl.load(at)
     else:
-        words = tl.inline_asm_elementwise(_AWAIT, "=l,l", [at], tl.int64, is_pure=False, pack=1)
+        looks = tl.full((32,), PATIENCE, tl.int32)
+        words = tl.inline_asm_elementwise(
+            _AWAIT, "=l,l,r", [at, looks], tl.int64, is_pure=False, pack=1
+        )
     tops = (words >> 32).to(tl.int32).to(tl.float32, bitcast=True)
     sums = tl.abs(words.to(tl.int32).to(tl.float32, bitcast=True))
-    return tops, tl.where(slots < PARTS, sums, 0.0)
+    return tops, tl.where(slots < PARTS, sums, 0.0), tl.min((words != 0).to(tl.int32)) != 0

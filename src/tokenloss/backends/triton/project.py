@@ -22,7 +22,7 @@ from tokenloss.backends.protocol import (
 )
 from tokenloss.backends.triton.launch import FUSING, launch, remembering
 from tokenloss.backends.triton.matmul import Partials, prepare, rank_of
-from tokenloss.backends.triton.numerics import INF, LOWEST, exp, finite_gap
+from tokenloss.backends.triton.numerics import INF, LOWEST, as_offset, exp, finite_gap
 from tokenloss.backends.triton.refine import refine
 from tokenloss.backends.triton.statistics import blank, finish, is_live, put
 from tokenloss.backends.triton.tiling import Tiling
@@ -155,7 +155,7 @@ def pick(
     tl.store(picked + row, tl.where(here, logit, -INF))
     # Where another rank holds the target, class 0 stands in. The likeliest class is above it by an
     # unknown gap, so an offset above it too puts the range on both sides to use.
-    tl.store(row_offsets + row, tl.where(here, logit, logit + 0.75 * SAFE_RANGE))
+    tl.store(row_offsets + row, as_offset(tl.where(here, logit, logit + 0.75 * SAFE_RANGE)))
     if row == 0:
         tl.store(span + tl.arange(0, 2), 0)
 
@@ -183,7 +183,7 @@ def _guard(view, token_inputs, tops, row_offsets, span):
     top = _row_top(tops, row.to(tl.int64), tl.cdiv(view.classes, TILE))
     if (top - tl.load(row_offsets + row) > SAFE_RANGE) & is_live(token_inputs, row):
         tl.debug_barrier()  # every thread has read the old offset
-        tl.store(row_offsets + row, tl.where(top == LOWEST, 0.0, top))
+        tl.store(row_offsets + row, tl.where(top == LOWEST, 0.0, as_offset(top)))
         tl.atomic_max(span, tl.num_programs(0) - row, sem="relaxed")
         tl.atomic_max(span + 1, row + 1, sem="relaxed")
 
@@ -196,7 +196,7 @@ def _combine(view, token_inputs, stats, partials, targets_logits):
     if is_live(token_inputs, row):
         tiles = tl.cdiv(view.classes, TILE)
         top = _row_top(partials.tops, row, tiles)
-        picked, row_offset = -INF, top
+        picked, row_offset = -INF, as_offset(top)
         if token_inputs.target is not None:
             picked, row_offset = tl.load(targets_logits + row), tl.load(stats.row_offset + row)
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tokenloss.backends.triton.numerics import exp, finite_gap, log1p
+from tokenloss.backends.triton.numerics import INF, exp, finite_gap, log1p
 
 
 @triton.jit
@@ -63,9 +63,10 @@ def finish(view, token_inputs, stats, row, picked, row_offset, others, moment, v
         target = tl.load(token_inputs.target + row)
         valid = valid & (target >= 0) & (target < view.vocab)
     log_total = tl.where(valid, log_total, float("nan"))
+    put(stats.logsumexp, row, row_offset + log_total)
+    log_total = tl.where(log_total == INF, float("nan"), log_total)  # such a row has no softmax
     put(stats.row_offset, row, row_offset)
     put(stats.log_total, row, log_total)
-    put(stats.logsumexp, row, row_offset + log_total)
     put(stats.logprob, row, gap - log_total)
     put(stats.entropy, row, log_total - (moment + mass * finite_gap(gap)) / total)
     return log_total, gap - log_total

@@ -147,7 +147,7 @@ def unpack_offsets(view, stored):
         else:
             bits = stored.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32) + _FAR_BITS
             far = (bits << 16).to(tl.float32, bitcast=True)
-        return tl.where(stored >= 4, -far, stored)
+        return tl.where((stored >= 4) & (stored < INF), -far, stored)
     return stored
 
 
@@ -231,14 +231,15 @@ def chain(view, gradient, logits, inv_temperature):
 
 
 @triton.jit
-def write(out, row, columns, gradient):
+def write(out, row, columns, gradient, wanted=None):
     """Store a tile of the gradient, with zeros for the padding."""
     if out.padded is not None:
         gradient = tl.where(columns < out.classes, gradient, 0.0)
     gradient = narrow(gradient, out.data.dtype.element_ty)
-    tl.store(
-        address(out, row, columns), gradient, columns < out.width, eviction_policy="evict_first"
-    )
+    inside = columns < out.width
+    if wanted is not None:
+        inside &= wanted
+    tl.store(address(out, row, columns), gradient, inside, eviction_policy="evict_first")
 
 
 @triton.jit
