@@ -59,12 +59,19 @@ def test_a_lack_of_memory_is_not_taken_for_a_lack_of_support(old_card, error):
 
 @pytest.mark.parametrize("add", [False, True])
 def test_a_mixed_product_can_be_counted(monkeypatch, add):
-    monkeypatch.setattr(matmul, "has_mixed_matmul", lambda dtype, device: True)
+    monkeypatch.setattr(matmul, "_STRIP", 16)
+    if reference.HERE.device == "cpu":  # It has no mixed product.
+        mm = torch.mm
+        monkeypatch.setattr(matmul, "has_mixed_matmul", lambda dtype, device: True)
+        monkeypatch.setattr(
+            torch, "mm", lambda x, y, out_dtype, out=None: mm(x.float(), y.float(), out=out)
+        )
     left, right = (
         torch.ones(shape, dtype=torch.bfloat16, device=reference.HERE.device)
         for shape in ((5, 264), (257, 8))
     )
     out = left.new_ones(5, 8, dtype=torch.float32)
+    assert matmul.is_native(left.dtype, left.device)  # Its probe must not be counted.
     with FlopCounterMode(display=False) as counter:
         matmul.multiply(left[:, :257], right, out, add=add, square=128)
     assert (out == 257 + add).all()

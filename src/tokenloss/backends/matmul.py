@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from tokenloss.backends.protocol import precise
 
 _SETTING_LOCK = threading.Lock()
+_STRIP = 2**22  # entries in a temporary product
 
 
 @functools.cache
@@ -69,7 +70,6 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool, square: int
         right.dtype == dtype
         and out.dtype in (dtype, precise(dtype))
         and is_native(dtype, out.device)
-        and (out.dtype == dtype or not _is_counting_flops())
     ):
         with _without_fp16_sums() if dtype == torch.float16 else contextlib.nullcontext():
             _multiply_natively(left, right, out, add)
@@ -107,10 +107,14 @@ def _multiply_natively(left: Tensor, right: Tensor, out: Tensor, add: bool) -> N
         _multiply_natively(left, right[:, :cut], out[:, :cut], add)
         right, out = right[:, cut:], out[:, cut:]
     wider: dict = {} if out.dtype == left.dtype else {"out_dtype": out.dtype}
-    if add:
-        torch.addmm(out, left, right, out=out, **wider)
-    else:
+    if not add:
         torch.mm(left, right, out=out, **wider)
+    elif wider and _is_counting_flops():
+        rows = max(_STRIP // max(out.shape[1], 1), 1)
+        for strip, total in zip(left.split(rows), out.split(rows), strict=True):
+            total += torch.mm(strip, right, **wider)
+    else:
+        torch.addmm(out, left, right, out=out, **wider)
 
 
 def _aligned_size(matrix: Tensor, axis: int) -> int:
