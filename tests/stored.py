@@ -1,4 +1,4 @@
-"""The class of the model in data/modules.pt, which names this module."""
+"""The models in data/, whose files name this module."""
 
 import torch
 import torch.nn.functional as F
@@ -17,3 +17,18 @@ class Tiny(transformers.PreTrainedModel):
     def forward(self, input_ids, labels=None):
         logits = self.lm_head(self.embed_tokens(input_ids))
         return F.cross_entropy(logits, labels), logits
+
+
+class Talker(Tiny):
+    def forward(self, input_ids, labels=None):
+        logits = self.lm_head(self.embed_tokens(input_ids))
+        return None if labels is None else F.cross_entropy(logits, labels), logits
+
+    def generate(self, input_ids):
+        return self(input_ids)[1].sort().indices[:, -1]
+
+
+def doubled(model, input_ids, labels=None):
+    """A forward that another library had put on the model before it was enabled."""
+    loss, logits = type(model).forward(model, input_ids, labels)
+    return 2 * loss, logits
