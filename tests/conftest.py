@@ -58,5 +58,3 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        if "compile" in item.nodeid and torch.__version__ < "2.11":
-            item.add_marker(pytest.mark.skip(reason="torch.compile needs torch 2.11"))

@@ -17,8 +17,7 @@ def examples(page):
 
 def run(page, **names):
     for block in examples(page):
-        if "torch.compile(" not in block or torch.__version__ >= "2.11":
-            exec(block, names)
+        exec(block, names)
     return names
 
 

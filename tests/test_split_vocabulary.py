@@ -100,8 +100,7 @@ def check_stats(problem):
 def everything(device, backend):
     for part in (hard_labels, sampled, teachers, choices):
         part(device, backend)
-    if torch.__version__ >= "2.11":
-        compiled()
+    compiled()
     on_split_vocabulary(maker(device, backend))
     traffic()
     refusals()
