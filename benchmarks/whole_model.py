@@ -12,7 +12,7 @@ from benchmarks.problems import OURS, Problem
 from tokenloss._model_steps import copy_sharing_parameters
 
 
-def models(shape, sequences, lazy=False):
+def models(shape, sequences):
     """The stock model, an enabled one with the same parameters, and a batch.
 
     They have Qwen3 0.6B's shape and random weights, or one small layer for a tiny shape.
@@ -34,7 +34,7 @@ def models(shape, sequences, lazy=False):
     with torch.device(shape.device):
         stock = transformers.AutoModelForCausalLM.from_config(config, dtype=shape.dtype).train()
         tokens = torch.randint(shape.classes, (sequences, shape.tokens // sequences))
-    enabled = tokenloss.hf.enable(copy_sharing_parameters(stock), lazy=lazy, strict=True)
+    enabled = tokenloss.hf.enable(copy_sharing_parameters(stock), strict=True)
     return stock, enabled, tokens
 
 
@@ -66,7 +66,7 @@ def qwen3(shape, sequences):
 
 def from_logits(shape, sequences, step):
     """One of `STEPS`, which is the same plain PyTorch code for stock logits and for lazy ones."""
-    stock, lazy, tokens = models(shape, sequences, lazy=True)
+    stock, lazy, tokens = models(shape, sequences)
     loss = functools.partial(STEPS[step], tokens=tokens)
     contenders = {
         OURS: functools.partial(_step, lazy, loss),

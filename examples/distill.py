@@ -46,7 +46,7 @@ def make_draft(teacher):
     components, _, _ = torch.pca_lowrank(head, width)
     with torch.no_grad():
         draft.get_input_embeddings().weight.copy_(0.05 * components / components.std())
-    return tokenloss.hf.enable(draft, lazy=True)
+    return tokenloss.hf.enable(draft)
 
 
 @torch.no_grad()
@@ -105,7 +105,7 @@ def load(name):
         )
     text = " ".join(" ".join(topics.values()).split())  # indentation would be too easy to predict
     tokens = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
-    return tokenloss.hf.enable(teacher.eval().requires_grad_(False), lazy=True), tokens
+    return tokenloss.hf.enable(teacher.eval().requires_grad_(False)), tokens
 
 
 def split(tokens, arguments):

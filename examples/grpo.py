@@ -27,7 +27,7 @@ def make_model():
         initializer_range=0.1,
         use_cache=False,
     )
-    return tokenloss.hf.enable(transformers.LlamaForCausalLM(config), lazy=True)
+    return tokenloss.hf.enable(transformers.LlamaForCausalLM(config))
 
 
 @torch.no_grad()

@@ -44,6 +44,7 @@ SETS = {
         MODELS,
     ),
     "trl-0.29": ("trl==0.29.0", ["tests/hf/test_trl_lazy.py"]),
+    "trl-newest": ("trl", ["tests/hf/test_trl.py"]),
     "triton-3.7": ("triton==3.7.1", KERNELS),
     "triton-3.8": ("triton==3.8.0", KERNELS),
     "triton-3.9": ("triton==3.9.0", KERNELS),

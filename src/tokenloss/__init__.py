@@ -18,6 +18,9 @@ from tokenloss.losses.sampling import sample
 from tokenloss.losses.statistics import TokenStats, logprobs, token_stats
 from tokenloss.losses.top_k import TopK, top_k
 
+# Pickles name these classes here, so the modules that define them may move.
+Head.__module__ = CrossEntropyLoss.__module__ = __name__
+
 __version__ = "0.2.0"
 
 __all__ = [

@@ -58,7 +58,7 @@ class ModelSteps:
 
     def reset(self) -> None:
         """Start on another loss, with no calls counted and no result to compare with."""
-        hf.enable(self.enabled, lazy=True)
+        hf.enable(self.enabled)
         self._expected = None
 
     def run(self, model: Any, loss: Loss) -> Result:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tokenloss.checks import describe, is_distributed
+from tokenloss.checks import check_bool, describe, is_distributed
 from tokenloss.lazy.observer import Observer
 from tokenloss.logits import Logits, linear
 from tokenloss.outputs import for_caller, lazy_output
@@ -29,6 +29,10 @@ class _Options(dict):
     def __deepcopy__(self, memo: dict) -> "_Options":
         """Copies of a head share its process group, which cannot be copied."""
         return _Options(self)
+
+    def __reduce__(self) -> tuple:
+        """A pickle holds a plain dict, and so does not name this class."""
+        return dict, (dict(self),)
 
 
 class Head(nn.Linear):
@@ -58,6 +62,9 @@ class Head(nn.Linear):
         strict: bool = False,
         **linear_options: Any,
     ) -> None:
+        check_bool("bias", bias)
+        check_bool("lazy", lazy)
+        check_bool("strict", strict)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.lazy, self.strict = lazy, strict
         self._warned: list[str] = []
@@ -69,8 +76,9 @@ class Head(nn.Linear):
         linear(stand_in, stand_in.expand(max(out_features, 1), 1), **linear_options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A head of format version 1 has no settings for lazy logits."""
+        """Settings that a stored head lacks take their defaults."""
         super().__setstate__({"lazy": False, "strict": False, "_warned": []} | state)
+        self.linear_options = _Options(self.linear_options)
 
     @classmethod
     def from_linear(cls, module: nn.Linear, **linear_options: Any) -> "Head":

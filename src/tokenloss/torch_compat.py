@@ -104,6 +104,22 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
+def checkpoint_depth() -> int:
+    """How many activation checkpoints will run the current code again.
+
+    Only their names tell their saved-tensor hooks from those that offload. PyTorch shows just the
+    innermost hooks, so they are all taken off and put back.
+    """
+    autograd: Any = torch._C._autograd
+    hooks = []
+    while has_saved_tensor_hooks():
+        hooks.append(autograd._top_saved_tensors_default_hooks(True))
+        autograd._pop_saved_tensors_default_hooks()
+    for pack, unpack in reversed(hooks):
+        autograd._push_saved_tensors_default_hooks(pack, unpack)
+    return sum("checkpoint" in str(getattr(pack, "__module__", "")) for pack, _ in hooks)
+
+
 @contextlib.contextmanager
 def recording() -> Iterator[None]:
     """Records gradients for something that is made once and then reused in any grad mode."""
@@ -157,10 +173,6 @@ def name_of(function: Any) -> str:
     return name
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks)
-
-
 def pretend_to_have_hooks(module: nn.Module) -> None:
     """Marks a hook that does not exist. Only the compiler notices."""
     marks = OrderedDict({**module._forward_hooks_with_kwargs, -1: True})
@@ -187,9 +199,7 @@ def will_accumulate(node: Any) -> bool:
 
 def has_hook_that_needs_gradient(node: Any) -> bool:
     """Whether a hook on this node's leaf would go wrong if the node were given no gradient."""
-    leaf = leaf_of(node)
-    # Older releases may skip the hooks that follow accumulation when there is nothing to add.
-    if leaf._backward_hooks or (torch.__version__ < "2.11" and leaf._post_accumulate_grad_hooks):
+    if leaf_of(node)._backward_hooks:
         return True
     # A node does not list its pre-hooks, but the handle of a new one leads to the others.
     with node.register_prehook(lambda _: None) as handle:

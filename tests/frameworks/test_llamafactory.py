@@ -39,7 +39,7 @@ def test_its_own_losses(name):
 
     stock = measure(model, step)
     for each in model, reference:
-        tokenloss.hf.enable(each, lazy=True)
+        tokenloss.hf.enable(each)
     assert_fused(measure(model, step), stock)
 
 

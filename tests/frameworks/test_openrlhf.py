@@ -65,7 +65,7 @@ def test_its_language_model_loss():
         return backward(GPTLMLoss()(model(ids).logits, labels))
 
     stock = measure(model, step)
-    tokenloss.hf.enable(model, lazy=True)
+    tokenloss.hf.enable(model)
     assert_fused(measure(model, step), stock)
 
 
@@ -91,7 +91,7 @@ def test_flash_attentions_cross_entropy(options):
     for _ in range(2):
         exec(block("flash-attention", "python"), {})
     stock = measure(model, step)  # Real logits still reach the kernel.
-    tokenloss.hf.enable(model, lazy=True)
+    tokenloss.hf.enable(model)
     assert_fused(measure(model, step), stock)
 
 

@@ -17,7 +17,7 @@ def test_its_own_loss(dft):
         return backward(losses.mean(), losses)
 
     stock = measure(model, step)
-    tokenloss.hf.enable(model, lazy=True)
+    tokenloss.hf.enable(model)
     assert_fused(measure(model, step), stock)
 
 

@@ -53,7 +53,7 @@ def test_its_own_functions(has_flash, monkeypatch):
 
     stock = measure(model, step)
     flash_attn.enable()
-    tokenloss.hf.enable(model, lazy=True)
+    tokenloss.hf.enable(model)
     assert_fused(measure(model, step), stock)
 
 
@@ -80,7 +80,7 @@ def run(path, route, packed=True, strategy="fsdp2", dtype="fp32", **settings):
     engine = FSDPEngineWithLMHead(model, options, optimizer, CheckpointConfig())
     engine.initialize()
     if route == "lazy":
-        tokenloss.hf.enable(engine.module, lazy=True)
+        tokenloss.hf.enable(engine.module)
 
     def nested(rows):
         return torch.nested.as_nested_tensor(list(rows), layout=torch.jagged)

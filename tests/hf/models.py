@@ -182,6 +182,22 @@ def batch(rows=2, length=12, seed=0):
     return {name: values.to(DEVICE) for name, values in inputs.items()}
 
 
+def tokenizer(**options):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = ["<pad>", "<bos>", "<eos>", *(f"w{index}" for index in range(3, VOCAB - 1)), "<mask>"]
+    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        pad_token="<pad>",
+        bos_token="<bos>",
+        eos_token="<eos>",
+        model_input_names=["input_ids", "attention_mask"],
+        **options,
+    )
+
+
 FAMILIES = {
     "": transformers.AutoModelForCausalLM,
     "image": transformers.AutoModelForImageTextToText,

@@ -248,16 +248,17 @@ STACKS = {
 }
 
 
-def train_with_trl(kind, variant):
+def train_with_trl(kind, variant, prepare=lambda model: model):
     """The change of each weight, and the logged losses, in two steps of a trainer under ZeRO-3."""
     import trl
     from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-    from hf.trl_trainers import texts, tokenizer
+    from hf.models import tokenizer
+    from hf.trl_trainers import texts
 
     deepspeed = import_deepspeed()
     # The models come first: once the config exists, transformers splits each one that it builds.
-    model, teacher = make(variant), build(num_hidden_layers=1, hidden_size=32)
+    model, teacher = prepare(make(variant)), build(num_hidden_layers=1, hidden_size=32)
     before = [x.detach().clone() for x in model.parameters()]
     with tempfile.TemporaryDirectory() as folder, as_on_gpus():
         options = {

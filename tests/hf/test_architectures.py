@@ -41,7 +41,7 @@ FUSED = {
 def test_fused_step_equals_the_stock_one(name):
     model, inputs = example(name)
     stock = step(model, inputs)
-    ours = step(hf.enable(model, strict=True), inputs)
+    ours = step(hf.enable(model, lazy=False, strict=True), inputs)
     assert ours[0].logits is None
     assert_same(ours, stock)
 
@@ -50,20 +50,20 @@ def test_fused_step_equals_the_stock_one(name):
 def test_lazy_logits_equal_the_stock_ones(name):
     model, inputs = example(name)
     stock = step(model, inputs, policy_step(model))
-    assert_same(step(hf.enable(model, lazy=True, strict=True), inputs, policy_step(model)), stock)
+    assert_same(step(hf.enable(model, strict=True), inputs, policy_step(model)), stock)
     assert hf.status(model).fused == 1
 
 
 def test_a_z_loss_of_the_models_own_is_fused():
     model = build("bamba", z_loss_coefficient=0.1)
     stock = step(model, batch())
-    assert_same(step(hf.enable(model, strict=True), batch()), stock)
+    assert_same(step(hf.enable(model, lazy=False, strict=True), batch()), stock)
 
 
 def test_a_model_that_needs_its_logits_gets_them_and_warns_once():
     (model, inputs), operation = example("chameleon+image"), "__setitem__"
     stock = step(model, inputs)
-    hf.enable(model)
+    hf.enable(model, lazy=False)
     with our_warnings() as warnings:
         step(model, inputs)
         ours = step(model, inputs)
@@ -72,4 +72,4 @@ def test_a_model_that_needs_its_logits_gets_them_and_warns_once():
     assert_same(ours, stock)
     assert ours[0].logits.allclose(stock[0].logits)
     with pytest.raises(RuntimeError, match=operation):
-        hf.enable(model, strict=True)(**inputs)
+        hf.enable(model, lazy=False, strict=True)(**inputs)

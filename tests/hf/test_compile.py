@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hf.models import VOCAB, assert_same, batch, build, our_warnings, policy_step, step
+from hf.models import DEVICE, VOCAB, assert_same, batch, build, our_warnings, policy_step, step
 from tokenloss import hf
 
 
@@ -24,10 +24,8 @@ def compiled(model, hooks_too=False, **options):
 
 @pytest.mark.parametrize("hooks_too", [False, True])
 def test_one_graph_that_stays_fused_and_is_reused(hooks_too):
-    run = compiled(hf.enable(small(), strict=True), hooks_too, fullgraph=True)
+    run = compiled(hf.enable(small(), lazy=False, strict=True), hooks_too, fullgraph=True)
     assert_same(run(batch()), step(small(), batch()))
-    if torch.__version__ < "2.13":
-        run(batch())  # may compile once more
     with torch.compiler.set_stance("fail_on_recompile"):
         ours = run(batch(seed=1))
     assert ours[0].logits is None
@@ -35,7 +33,9 @@ def test_one_graph_that_stays_fused_and_is_reused(hooks_too):
 
 
 def test_any_length():
-    run = compiled(hf.enable(small("granite"), strict=True), fullgraph=True, dynamic=True)
+    run = compiled(
+        hf.enable(small("granite"), lazy=False, strict=True), fullgraph=True, dynamic=True
+    )
     for _ in range(2):
         run(batch(length=9))
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -48,9 +48,23 @@ def test_lora_on_the_head():
     config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
     model = peft.get_peft_model(small("llama"), config)
     stock = step(model, batch())
-    ours = compiled(hf.enable(model, strict=True), fullgraph=True)(batch())
+    ours = compiled(hf.enable(model, lazy=False, strict=True), fullgraph=True)(batch())
     assert ours[0].logits is None
     assert_same(ours, stock)
+
+
+def test_a_head_that_changes_after_compiling_stays_fused():
+    peft = pytest.importorskip("peft")
+    model = hf.enable(small("llama"), lazy=False, strict=True)
+    run = compiled(model, fullgraph=True)
+    run(batch())
+    model.lm_head = torch.nn.Linear(64, VOCAB, device=DEVICE)
+    assert run(batch())[0].logits is None
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    peft.inject_adapter_in_model(config, model)
+    ours = run(batch())
+    assert ours[0].logits is None
+    assert_same(ours, step(hf.disable(model), batch()))
 
 
 def with_loss(loss):
@@ -66,7 +80,7 @@ def test_a_graph_break_between_the_head_and_the_loss():
         torch._dynamo.graph_break()
         return logits.tanh()
 
-    run = compiled(hf.enable(with_loss(interrupted), strict=True))
+    run = compiled(hf.enable(with_loss(interrupted), lazy=False, strict=True))
     for _ in range(2):
         run(batch())
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -76,7 +90,7 @@ def test_a_graph_break_between_the_head_and_the_loss():
 
 
 def test_an_unfused_model_compiles_and_warns_once():
-    run = compiled(hf.enable(with_loss(torch.sin)), fullgraph=True)
+    run = compiled(hf.enable(with_loss(torch.sin), lazy=False), fullgraph=True)
     with our_warnings() as warnings:
         run(batch())
         ours = run(batch())
@@ -94,7 +108,7 @@ def test_one_compiled_model_may_be_enabled_evaluated_and_disabled():
         torch.testing.assert_close(output.loss, expected)
         return output.logits is not None
 
-    hf.enable(function, strict=True)
+    hf.enable(function, lazy=False, strict=True)
     assert not has_logits()
     model.eval()
     assert has_logits()
@@ -105,7 +119,7 @@ def test_one_compiled_model_may_be_enabled_evaluated_and_disabled():
 
 
 def test_compiled_calls_are_counted():
-    model = hf.enable(small("llama"), strict=True)
+    model = hf.enable(small("llama"), lazy=False, strict=True)
     run = compiled(model, fullgraph=True)
     for _ in range(4):
         run(batch())
@@ -115,7 +129,7 @@ def test_compiled_calls_are_counted():
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_a_compiled_model_returns_lazy_logits(fullgraph):
-    model, stock = hf.enable(small(), lazy=True, strict=True), small()
+    model, stock = hf.enable(small(), strict=True), small()
     function = torch.compile(model, backend="aot_eager", fullgraph=fullgraph)
     for seed in range(2):
         step(model, batch(seed=seed), policy_step(function))

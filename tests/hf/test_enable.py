@@ -10,6 +10,7 @@ import accelerate
 import pytest
 import torch
 import transformers
+from torch.nn.utils import parametrize
 
 from hf.models import DEVICE, VOCAB, assert_same, batch, build, our_warnings, step
 from tokenloss import Head, cross_entropy, hf
@@ -24,7 +25,7 @@ def test_importing_needs_no_hugging_face_library():
 
 
 def test_both_backends(place):
-    model = hf.enable(build("gemma2"), strict=True, backend=place.backend)
+    model = hf.enable(build("gemma2"), lazy=False, strict=True, backend=place.backend)
     assert_same(step(model, batch()), step(build("gemma2"), batch()))
 
 
@@ -41,13 +42,13 @@ def test_the_logits_are_never_allocated():
     with Largest() as stock:
         step(model, inputs)
     with Largest() as ours:
-        step(hf.enable(model, memory_budget="6MiB", backend="torch"), inputs)
+        step(hf.enable(model, lazy=False, memory_budget="6MiB", backend="torch"), inputs)
     assert stock.size == 32 * 32 * 4096
     assert ours.size < stock.size / 2
 
 
 def test_logits_are_real_without_labels_in_eval_and_in_generate():
-    stock, model, inputs = build("gemma2"), hf.enable(build("gemma2")), batch()
+    stock, model, inputs = build("gemma2"), hf.enable(build("gemma2"), lazy=False), batch()
     ids = inputs["input_ids"]
     assert torch.equal(model(ids).logits, stock(ids).logits)
     assert torch.equal(model.eval()(**inputs).logits, stock.eval()(**inputs).logits)
@@ -57,7 +58,7 @@ def test_logits_are_real_without_labels_in_eval_and_in_generate():
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_loss_only_evaluation(mode):
     with mode():
-        output = hf.enable(build().eval(), eval_logits=False, strict=True)(**batch())
+        output = hf.enable(build().eval(), lazy=False, eval_logits=False, strict=True)(**batch())
     assert output.logits is None
     torch.testing.assert_close(output.loss, build().eval()(**batch()).loss.detach())
 
@@ -66,7 +67,7 @@ def test_positional_labels_and_tuple_outputs():
     model, inputs = build(), batch()
     arguments = inputs["input_ids"], None, None, None, None, inputs["labels"]
     stock = model(*arguments, return_dict=False)
-    ours = hf.enable(model, strict=True)(*arguments, return_dict=False)
+    ours = hf.enable(model, lazy=False, strict=True)(*arguments, return_dict=False)
     assert len(ours) == len(stock)
     assert ours[1] is None
     torch.testing.assert_close(ours[0], stock[0])
@@ -74,7 +75,7 @@ def test_positional_labels_and_tuple_outputs():
 
 def test_the_loss_may_be_scaled_in_place():
     gradients = []
-    for model in build(), hf.enable(build()):
+    for model in build(), hf.enable(build(), lazy=False):
         loss = model(**batch()).loss
         loss *= 3
         gradients.append(torch.autograd.grad(loss, model.lm_head.weight))
@@ -82,7 +83,7 @@ def test_the_loss_may_be_scaled_in_place():
 
 
 def test_nothing_of_a_step_waits_for_the_garbage_collector():
-    model, hidden = hf.enable(build("gemma2")), []
+    model, hidden = hf.enable(build("gemma2"), lazy=False), []
     model.lm_head.register_forward_pre_hook(lambda _, args: hidden.append(weakref.ref(args[0])))
     gc.disable()
     try:
@@ -95,7 +96,7 @@ def test_nothing_of_a_step_waits_for_the_garbage_collector():
 def test_a_batch_with_no_label_gives_zero():
     inputs = batch()
     inputs["labels"].fill_(-100)
-    output, gradients = step(hf.enable(build()), inputs)
+    output, gradients = step(hf.enable(build(), lazy=False), inputs)
     assert output.loss == 0
     assert not any(gradient.any() for gradient in gradients.values())
 
@@ -103,7 +104,7 @@ def test_a_batch_with_no_label_gives_zero():
 def test_disable_leaves_no_trace():
     model = build()
     before = set(vars(model)), set(vars(model.lm_head)), inspect.signature(model.forward)
-    step(hf.enable(hf.enable(model)), batch())
+    step(hf.enable(hf.enable(model, lazy=False), lazy=False), batch())
     assert inspect.signature(model.forward) == before[2]
     assert hf.disable(hf.disable(model)) is model
     assert (set(vars(model)), set(vars(model.lm_head))) == before[:2]
@@ -113,7 +114,7 @@ def test_disable_leaves_no_trace():
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_is_enabled_and_independent(clone):
-    model = hf.enable(build(), strict=True)
+    model = hf.enable(build(), lazy=False, strict=True)
     model(**batch())
     twin = clone(model)
     ours = step(twin, batch())
@@ -125,7 +126,7 @@ def test_a_copy_is_enabled_and_independent(clone):
 
 
 def test_it_saves_the_same_files(tmp_path):
-    model = hf.enable(build())
+    model = hf.enable(build(), lazy=False)
     step(model, batch())
     model.save_pretrained(tmp_path / "ours")
     build().save_pretrained(tmp_path / "stock")
@@ -134,7 +135,7 @@ def test_it_saves_the_same_files(tmp_path):
 
 
 def test_the_head_may_be_replaced_later():
-    models = build(), hf.enable(build(), strict=True)
+    models = build(), hf.enable(build(), lazy=False, strict=True)
     for model in models:
         torch.manual_seed(0)
         model.set_output_embeddings(torch.nn.Linear(64, VOCAB, device=DEVICE))
@@ -143,7 +144,7 @@ def test_the_head_may_be_replaced_later():
 
 
 def test_an_offloaded_head_is_fused():
-    model = hf.enable(build(), strict=True)
+    model = hf.enable(build(), lazy=False, strict=True)
     accelerate.cpu_offload(model, torch.device(DEVICE))
     assert model.lm_head.weight.is_meta
     for _ in range(2):
@@ -169,9 +170,6 @@ ODD_HEADS = {
     "not a plain nn.Linear": lambda head: setattr(head, "__class__", Doubled),
     "has been replaced": lambda head: setattr(head, "forward", lambda x: 2 * x @ head.weight.T),
     "quantised": pack,
-    "hook on the head": lambda head: head.register_forward_hook(lambda *x: x[2] * 2),
-    "a hook on the": lambda head: head.register_forward_hook(lambda *x: x[2].mul_(2)),
-    "uses the logits": lambda head: head.register_forward_hook(lambda *x: x[2][:, :]),
 }
 
 
@@ -181,16 +179,57 @@ def test_a_head_that_cannot_be_fused_runs_as_it_is_and_says_so(reason):
     ODD_HEADS[reason](model.lm_head)
     stock = step(model, batch())
     with our_warnings() as warnings:
-        ours = step(hf.enable(model), batch())
+        ours = step(hf.enable(model, lazy=False), batch())
     assert len(warnings) == 1
     assert reason in warnings[0]
     assert_same(ours, stock)
     with pytest.raises(RuntimeError, match=reason):
-        hf.enable(model, strict=True)(**batch())
+        hf.enable(model, lazy=False, strict=True)(**batch())
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("change", [lambda z: z * 2, lambda z: z.mul_(2), lambda z: z[:, :]])
+def test_a_hook_that_changes_the_logits_is_followed(change, lazy):
+    models = hf.enable(build(), lazy=lazy, strict=True), build()
+    for model in models:
+        model.lm_head.register_forward_hook(lambda *x: change(x[2]))
+    assert_same(*(step(x, batch()) for x in models))
+    assert hf.status(models[0]).fused == 1
+
+
+def test_a_replaced_forward_of_an_offloaded_head_still_runs():
+    model = build()
+    ODD_HEADS["has been replaced"](model.lm_head)
+    expected = model(**batch()).loss
+    accelerate.cpu_offload(model, torch.device(DEVICE))
+    with pytest.warns(UserWarning, match="has been replaced"):
+        torch.testing.assert_close(hf.enable(model)(**batch()).loss, expected)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_random_parametrisation_is_drawn_once(lazy):
+    models = hf.enable(build(), lazy=lazy, strict=True), build()
+    for model in models:
+        parametrize.register_parametrization(model.lm_head, "weight", torch.nn.Dropout(0.5))
+    assert_same(*(step(x, batch()) for x in models))
+
+
+@pytest.mark.parametrize("flag", ["lazy", "strict", "eval_logits"])
+def test_a_flag_must_be_a_bool(flag):
+    with pytest.raises(TypeError, match=f"{flag} must be True or False, but is 'false'"):
+        hf.enable(build(), **{flag: "false"})
+
+
+@pytest.mark.parametrize("flag", ["bias", "lazy", "strict"])
+def test_a_flag_of_a_head_must_be_a_bool(flag):
+    with pytest.raises(TypeError, match=f"{flag} must be True or False, but is 'false'"):
+        Head(2, 2, **{flag: "false"})
 
 
 def test_a_model_with_no_head_says_so():
-    model = hf.enable(build(auto=transformers.AutoModelForTokenClassification), strict=True)
+    model = hf.enable(
+        build(auto=transformers.AutoModelForTokenClassification), lazy=False, strict=True
+    )
     with pytest.raises(RuntimeError, match="no head"):
         model(**batch())
 
@@ -198,28 +237,26 @@ def test_a_model_with_no_head_says_so():
 def test_a_missing_transformers_comes_with_its_remedy(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ModuleNotFoundError, match="pip install transformers"):
-        hf.enable(torch.nn.Linear(2, 2))
+        hf.enable(torch.nn.Linear(2, 2), lazy=False)
 
 
 def test_refusals():
     with pytest.raises(TypeError, match="transformers model"):
-        hf.enable(torch.nn.Linear(2, 2))
+        hf.enable(torch.nn.Linear(2, 2), lazy=False)
     with pytest.raises(TypeError, match="softcap=30"):
-        hf.enable(build(), softcap=30)
+        hf.enable(build(), lazy=False, softcap=30)
     with pytest.raises(TypeError, match=r"no option 'lasy'\. It takes lazy, .*s, memory_budget, "):
         hf.enable(build(), lasy=True)
-    with pytest.raises(TypeError, match="lazy must be True or False, but is 'false'"):
-        hf.enable(build(), lazy="false")
     with pytest.raises(ValueError, match="memory_budget"):
-        hf.enable(build(), memory_budget="plenty")
+        hf.enable(build(), lazy=False, memory_budget="plenty")
     inputs = batch()
     inputs["labels"][0, -1] = VOCAB
     with pytest.raises(ValueError, match=f"holds {VOCAB}"):
-        hf.enable(build().cpu())(**{name: x.cpu() for name, x in inputs.items()})
+        hf.enable(build().cpu(), lazy=False)(**{name: x.cpu() for name, x in inputs.items()})
 
 
 def test_forward_may_be_called_directly():
-    model = hf.enable(build(), strict=True)
+    model = hf.enable(build(), lazy=False, strict=True)
     ours = step(model, batch(), model.forward)
     assert ours[0].logits is None
     assert_same(ours, step(build(), batch()))
@@ -237,7 +274,7 @@ class Identity(torch.autograd.Function):
 
 @pytest.mark.parametrize("change", [Identity.apply, torch.Tensor.bfloat16, torch.sin])
 def test_the_head_is_called_once_whatever_its_hook_does(change):
-    model, calls = hf.enable(build()), []
+    model, calls = hf.enable(build(), lazy=False), []
     model.lm_head.register_forward_hook(lambda *x: calls.append(1) or change(x[2]))
     with our_warnings() as warnings:
         ours = step(model, batch())
@@ -258,7 +295,7 @@ def test_a_model_that_uses_this_library_itself_is_fused(own):
     else:
         model.lm_head = Head.from_linear(model.lm_head, softcap=0.5)
     stock = step(model, batch())
-    ours = step(hf.enable(model, strict=True), batch())
+    ours = step(hf.enable(model, lazy=False, strict=True), batch())
     assert ours[0].logits is None
     assert_same(ours, stock)
 
@@ -267,18 +304,18 @@ def test_a_model_that_uses_this_library_itself_is_fused(own):
 def test_accelerate_may_wrap_and_unwrap_the_forward(enable_first):
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     accelerator = accelerate.Accelerator(mixed_precision="bf16")
-    model = accelerator.prepare(hf.enable(build()) if enable_first else build())
+    model = accelerator.prepare(hf.enable(build(), lazy=False) if enable_first else build())
     for _ in range(2):
-        assert hf.enable(model, strict=True)(**batch()).logits is None
+        assert hf.enable(model, lazy=False, strict=True)(**batch()).logits is None
         assert hf.status(model).fused == 1
         assert hf.disable(model)(**batch()).logits is not None
-    hf.enable(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
+    hf.enable(accelerator.unwrap_model(model, keep_fp32_wrapper=False), lazy=False)
     assert model(**batch()).logits is None
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def test_a_replica_of_data_parallel_runs_its_own_modules():
-    model = hf.enable(build(), strict=True)
+    model = hf.enable(build(), lazy=False, strict=True)
     replica = model._replicate_for_data_parallel()
     replica.lm_head = copy.deepcopy(model.lm_head)
     replica(**batch()).loss.backward()
@@ -287,13 +324,20 @@ def test_a_replica_of_data_parallel_runs_its_own_modules():
     assert hf.status(model).fused == 1
 
 
+def test_a_replica_of_the_head_uses_its_own_weight():
+    model, hidden = hf.enable(build()), torch.ones(64, device=DEVICE)
+    replica = model.lm_head._replicate_for_data_parallel()
+    replica.weight, replica.bias = 2 * model.lm_head.weight, None
+    torch.testing.assert_close(replica(hidden), 2 * model.lm_head(hidden))
+
+
 def test_a_deleted_model_is_freed_at_once():
-    model = hf.enable(build(), lazy=True)
+    model = hf.enable(build())
     step(model, batch())
-    reference = weakref.ref(model)
+    references = weakref.ref(model), weakref.ref(model.lm_head)
     gc.disable()
     try:
         del model
-        assert reference() is None
+        assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()

@@ -1,11 +1,14 @@
 """What a model may do between its head and its loss."""
 
+import contextlib
 import dataclasses
+import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_outputs import CausalLMOutput
 
 import tokenloss
@@ -93,7 +96,7 @@ UNFUSED = {
 
 @pytest.mark.parametrize("name", FUSED)
 def test_recorded_operations(name):
-    ours = step(hf.enable(Toy(FUSED[name]), strict=True), batch())
+    ours = step(hf.enable(Toy(FUSED[name]), lazy=False, strict=True), batch())
     assert ours[0].logits is None
     assert_same(ours, step(Toy(FUSED[name]), batch()))
 
@@ -102,7 +105,7 @@ def test_recorded_operations(name):
 def test_other_operations_run_on_real_logits(name):
     stock, stock_gradients = step(Toy(UNFUSED[name]), batch())
     with our_warnings() as warnings:
-        ours, gradients = step(hf.enable(Toy(UNFUSED[name])), batch())
+        ours, gradients = step(hf.enable(Toy(UNFUSED[name]), lazy=False), batch())
     assert len(warnings) == 1
     torch.testing.assert_close((dict(ours), gradients), (dict(stock), stock_gradients))
 
@@ -110,24 +113,54 @@ def test_other_operations_run_on_real_logits(name):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpointed_loss_is_fused(reentrant):
     def checkpointed(z, y):
-        return torch.utils.checkpoint.checkpoint(ce, z, y, use_reentrant=reentrant)
+        return checkpoint(ce, z, y, use_reentrant=reentrant)
 
-    ours = step(hf.enable(Toy(checkpointed), strict=True), batch())
+    ours = step(hf.enable(Toy(checkpointed), lazy=False, strict=True), batch())
     assert ours[0].logits is None
     assert_same(ours, step(Toy(checkpointed), batch()))
 
 
-def test_a_checkpointed_head_runs_unfused_and_says_so():
-    class Checkpointed(Toy):
-        def forward(self, input_ids, attention_mask, labels):
-            whole = super().forward
-            return torch.utils.checkpoint.checkpoint(
-                whole, input_ids, None, labels, use_reentrant=False
-            )
+def offloading():
+    return torch.autograd.graph.save_on_cpu()
 
-    with our_warnings() as warnings:
-        ours = step(hf.enable(Checkpointed(ce)), batch())
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("inside", [contextlib.nullcontext, offloading])
+@pytest.mark.parametrize("outside", [contextlib.nullcontext, offloading])
+def test_a_checkpointed_head_runs_unfused_and_says_so(outside, inside, lazy):
+    class Checkpointed(Toy):
+        def part(self, input_ids, labels):
+            with inside():
+                logits = self.lm_head(self.embed_tokens(input_ids))
+            return CausalLMOutput(loss=ce(logits, labels))
+
+        def forward(self, input_ids, attention_mask, labels):
+            return checkpoint(self.part, input_ids, labels, use_reentrant=False)
+
+    with our_warnings() as warnings, outside():
+        ours = step(hf.enable(Checkpointed(ce), lazy=lazy), batch())
     assert ["checkpointing" in text for text in warnings] == [True]
+    assert_same(ours, step(Toy(ce), batch()))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_head_whose_saved_tensors_are_offloaded_is_fused(lazy):
+    class Offloaded(Toy):
+        def forward(self, input_ids, attention_mask, labels):
+            hidden = self.embed_tokens(input_ids)
+            with offloading():
+                logits = self.lm_head(hidden)
+            return CausalLMOutput(loss=ce(logits, labels), logits=logits)
+
+    model = hf.enable(Offloaded(ce), lazy=lazy, strict=True)
+    assert_same(step(model, batch()), step(Toy(ce), batch()))
+    assert hf.status(model).fused == 1
+
+
+def test_a_checkpoint_around_the_whole_model_is_fused():
+    model = hf.enable(Toy(ce), lazy=False, strict=True)
+    ours = step(model, batch(), functools.partial(checkpoint, model, use_reentrant=False))
+    assert ours[0].logits is None
     assert_same(ours, step(Toy(ce), batch()))
 
 
@@ -135,7 +168,7 @@ def test_a_plain_dataclass_of_outputs_holds_no_placeholder():
     output = dataclasses.make_dataclass("Output", ["loss", "logits"])
     model = Toy(ce)
     model.forward = lambda **inputs: output(*Toy.forward(model, **inputs).values())
-    assert hf.enable(model)(**batch()).logits is None
+    assert hf.enable(model, lazy=False)(**batch()).logits is None
 
 
 def test_logits_that_were_kept_past_forward_still_work():
@@ -153,7 +186,7 @@ def test_a_forward_that_raises_leaves_the_model_as_it_was(error):
     def attributes():
         return [dict(vars(module)) for module in (model, model.lm_head)]
 
-    model = hf.enable(Toy(fail))
+    model = hf.enable(Toy(fail), lazy=False)
     model.lm_head.register_forward_hook(lambda *_: None)
     before = attributes()
     with pytest.raises(error):

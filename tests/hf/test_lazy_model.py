@@ -1,4 +1,4 @@
-"""`enable(lazy=True)`: every call returns lazy logits."""
+"""By default, every call of an enabled model returns lazy logits."""
 
 import copy
 import pickle
@@ -7,15 +7,26 @@ from types import SimpleNamespace
 import accelerate
 import pytest
 import torch
+import transformers
 
 import tokenloss
-from hf.models import DEVICE, assert_same, batch, build, our_warnings, policy_step, step
+from hf.models import (
+    DEVICE,
+    assert_same,
+    batch,
+    build,
+    example,
+    our_warnings,
+    policy_step,
+    step,
+    tokenizer,
+)
 from lazy import idioms
 from tokenloss import hf
 
 
 def lazy(*kind, **options):
-    return hf.enable(build(*kind, **options), lazy=True, strict=True)
+    return hf.enable(build(*kind, **options), strict=True)
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -37,7 +48,7 @@ def test_every_call_is_lazy(mode, labels, training):
 
 
 def test_both_backends(place):
-    model, stock = hf.enable(build(), lazy=True, strict=True, backend=place.backend), build()
+    model, stock = hf.enable(build(), strict=True, backend=place.backend), build()
     inputs = batch(length=4)
     assert_same(*(step(x, inputs, policy_step(x)) for x in (model, stock)))
 
@@ -99,15 +110,29 @@ def test_an_offloaded_head():
     torch.testing.assert_close(found, expected)
 
 
-def test_a_hook_that_changes_the_logits_is_followed():
-    models = lazy(), build()
-    for model in models:
-        model.lm_head.register_forward_hook(lambda *x: x[2].mul_(2))
-    assert_same(*(step(x, batch(), policy_step(x)) for x in models))
+@pytest.mark.parametrize("task", ["text-generation", "fill-mask"])
+def test_a_pipeline_gives_the_same_answers(task):
+    def answers(prepare):
+        if task == "fill-mask":
+            model, text, options = example("bert+masked")[0], "w5 <mask> w7", {}
+        else:
+            model, text, options = build(), "w5 w7", {"max_new_tokens": 3, "do_sample": False}
+        pipeline = transformers.pipeline(
+            task, prepare(model).eval(), tokenizer=tokenizer(mask_token="<mask>"), device=DEVICE
+        )
+        return pipeline(text, **options)
+
+    with our_warnings() as warnings:
+        ours = answers(hf.enable)
+    assert not warnings
+    stock = answers(lambda model: model)
+    scores = ([answer.pop("score", 0) for answer in each] for each in (ours, stock))
+    assert next(scores) == pytest.approx(next(scores), rel=1e-5)
+    assert ours == stock
 
 
 def test_a_head_that_cannot_be_lazy_gives_real_logits_and_says_why():
-    model = hf.enable(build(), lazy=True)
+    model = hf.enable(build())
     model.lm_head = torch.nn.Sequential(model.lm_head)
     with our_warnings() as warnings:
         assert type(model(**batch()).logits) is torch.Tensor

@@ -44,9 +44,9 @@ def base():
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_adapters(name, order):
     if order == "before":
-        model = wrap(hf.enable(base(), strict=True), **ADAPTERS[name])
+        model = wrap(hf.enable(base(), lazy=False, strict=True), **ADAPTERS[name])
     else:
-        model = hf.enable(wrap(base(), **ADAPTERS[name]), strict=True)
+        model = hf.enable(wrap(base(), **ADAPTERS[name]), lazy=False, strict=True)
     ours = step(model, batch())
     assert ours[0].logits is None
     assert any("lm_head" in x for x in ours[1]) == (name != "frozen head")
@@ -61,7 +61,7 @@ def test_a_frozen_head_costs_two_matmuls():
     def operations(vocab_size):
         model = wrap(build(vocab_size=vocab_size), **ADAPTERS["frozen head"])
         with FlopCounterMode(display=False) as counter:
-            step(hf.enable(model, backend="torch", skip_masked=False), batch())
+            step(hf.enable(model, lazy=False, backend="torch", skip_masked=False), batch())
         return counter.get_total_flops()
 
     assert operations(512) - operations(256) == 2 * (2 * 24 * 64 * 256)
@@ -72,7 +72,7 @@ def test_two_adapters_at_once():
     model.add_adapter("second", config(use_rslora=True, **ON_HEAD))
     model.base_model.set_adapter(["default", "second"])
     stock = step(untrained(model), batch())
-    assert_same(step(hf.enable(model, strict=True), batch()), stock)
+    assert_same(step(hf.enable(model, lazy=False, strict=True), batch()), stock)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_two_adapters_at_once():
 )
 def test_disabled_and_merged_adapters(name, merged, disabled):
     losses = []
-    for model in base(), hf.enable(base(), strict=True):
+    for model in base(), hf.enable(base(), lazy=False, strict=True):
         model = wrap(model, **ADAPTERS[name])
         if merged:
             model.merge_adapter()
@@ -97,7 +97,7 @@ def test_disabled_and_merged_adapters(name, merged, disabled):
 
 
 def test_it_stays_enabled_when_unloaded():
-    model = hf.enable(wrap(base(), **ON_HEAD), strict=True)
+    model = hf.enable(wrap(base(), **ON_HEAD), lazy=False, strict=True)
     expected = model(**batch()).loss.item()
     output = model.merge_and_unload()(**batch())
     assert output.logits is None
@@ -109,7 +109,7 @@ def test_float32_adapters_on_a_bfloat16_head():
     model = wrap(base().bfloat16(), **ON_HEAD)
     model.load_state_dict(wrap(base(), **ON_HEAD).state_dict())
     stock = errors(step(model, batch()), exact)
-    ours = errors(step(hf.enable(model, strict=True), batch()), exact)
+    ours = errors(step(hf.enable(model, lazy=False, strict=True), batch()), exact)
     assert ours[1] < 1.5 * stock[1]
 
 
@@ -117,14 +117,14 @@ def test_prompt_tuning():
     prompts = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     model = peft.get_peft_model(base(), prompts)
     stock = step(model, batch())
-    assert_same(step(hf.enable(model, strict=True), batch()), stock)
+    assert_same(step(hf.enable(model, lazy=False, strict=True), batch()), stock)
 
 
 def test_dora_on_the_head_runs_unfused_and_says_so():
     model = wrap(base(), use_dora=True, **ON_HEAD)
     stock = step(model, batch())
     with our_warnings() as warnings:
-        assert_same(step(hf.enable(model), batch()), stock)
+        assert_same(step(hf.enable(model, lazy=False), batch()), stock)
     assert len(warnings) == 1
     assert "Dora" in warnings[0]
 
@@ -134,7 +134,9 @@ def test_a_batch_of_mixed_adapters_runs_unfused_and_says_so():
     inputs["adapter_names"] = ["default", "__base__"]
     expected = model(**inputs).loss
     with our_warnings() as warnings:
-        torch.testing.assert_close(hf.enable(model, eval_logits=False)(**inputs).loss, expected)
+        torch.testing.assert_close(
+            hf.enable(model, lazy=False, eval_logits=False)(**inputs).loss, expected
+        )
     assert len(warnings) == 1
 
 
@@ -143,7 +145,7 @@ def test_a_batch_of_mixed_adapters_runs_unfused_and_says_so():
 def test_lazy_logits_carry_the_adapters(name):
     model = wrap(base(), **ADAPTERS[name])
     stock = step(model, batch(), policy_step(model))
-    hf.enable(model, lazy=True, strict=True)
+    hf.enable(model, strict=True)
     assert_same(step(model, batch(), policy_step(model)), stock)
     model.generate(input_ids=batch()["input_ids"], max_new_tokens=1)
     assert (hf.status(model).fused, hf.status(model).reasons) == (1, ("generate()",))
@@ -153,7 +155,7 @@ def test_adalora_which_calls_forward_directly():
     adapter = peft.AdaLoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], total_step=9)
     model = untrained(peft.get_peft_model(base(), adapter))
     stock = step(model, batch())
-    ours = step(hf.enable(model, strict=True), batch())
+    ours = step(hf.enable(model, lazy=False, strict=True), batch())
     assert ours[0].logits is None
     assert_same(ours, stock)
 
@@ -163,6 +165,6 @@ def test_a_saved_embedding_that_stays_tied_to_the_head():
     options = {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}
     model = wrap(build(tie_word_embeddings=True), target_modules=["q_proj"], **options)
     stock = step(model, batch())
-    ours = step(hf.enable(model, strict=True), batch())
+    ours = step(hf.enable(model, lazy=False, strict=True), batch())
     assert ours[0].logits is None
     assert_same(ours, stock)

@@ -15,7 +15,6 @@ import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 import torch
@@ -60,7 +59,7 @@ class Way(NamedTuple):
     loss: Callable  # of a model and a batch. It returns the model's logits too.
 
 
-WAYS = {"labels": Way({}, own_loss), "lazy": Way({"lazy": True}, policy_loss)}
+WAYS = {"labels": Way({"lazy": False}, own_loss), "lazy": Way({}, policy_loss)}
 
 # Whether each pass trains. A stack may treat its first step apart, and a pass without a backward
 # may leave something behind for the next step.
@@ -190,30 +189,39 @@ def a_split_head_is_not_fused():
 
 
 def trl_under_zero3(kind, variant):
-    import trl.trainer.distillation_trainer
-    import trl.trainer.utils
-
     from hf.models import movement_error
     from hf.stacks import train_with_trl
 
-    utils, distillation = trl.trainer.utils, trl.trainer.distillation_trainer
-    logprobs, divergence = utils._ChunkedLogProbFunction, distillation.ChunkedDivergenceFunction
-    theirs = logprobs if kind == "sft" else divergence
-    with (
-        # These two undo `enable_trl` for the next case.
-        mock.patch.object(utils, "_ChunkedLogProbFunction", logprobs),
-        mock.patch.object(distillation, "ChunkedDivergenceFunction", divergence),
-        mock.patch.object(theirs, "apply", wraps=theirs.apply) as their_calls,
-    ):
-        stock, stock_losses = train_with_trl(kind, variant)
-        assert their_calls.called
-        their_calls.reset_mock()
-        hf.enable_trl()
-        ours, losses = train_with_trl(kind, variant)
-        assert not their_calls.called
+    enabled = []
+
+    def enable(model):
+        enabled.append(hf.enable(model, strict=True))
+        return model
+
+    stock, stock_losses = train_with_trl(kind, variant)
+    ours, losses = train_with_trl(kind, variant, enable)
+    assert hf.status(enabled[0]).fused == 2
     error = movement_error(ours, stock)
     assert error < 1e-4, f"the updates are off by {error:.1e}"
     assert losses == pytest.approx(stock_losses, rel=1e-3)
+
+
+def trl_under_fsdp2():
+    """TRL gathers the head's weight into a new tensor, and still only one model is served."""
+    from torch.distributed.fsdp import fully_shard
+    from trl.trainer.utils import add_fused_lm_head
+
+    from hf.models import assert_same, batch, build, step
+
+    models = hf.enable(build(num_hidden_layers=1), strict=True), build(num_hidden_layers=1)
+    results = []
+    for model in models:
+        add_fused_lm_head(model)
+        fully_shard(model.lm_head)
+        output, gradients = step(fully_shard(model), batch() | {"fused_lm_head": True})
+        results.append((output, {name: x.full_tensor() for name, x in gradients.items()}))
+    assert_same(*results)
+    assert (hf.status(models[0]).fused, hf.status(models[0]).unfused) == (1, 0)
 
 
 def cases():
@@ -225,6 +233,7 @@ def cases():
                 yield f"{name}/{variant}/{way}", functools.partial(compare, stack, variant, way)
     yield "other/verify", verify_leaves_the_gradients
     yield "other/split", a_split_head_is_not_fused
+    yield "trl/fsdp2", trl_under_fsdp2
     for kind, variant in ("sft", "full"), ("sft", "tied"), ("distill", "full"):
         yield f"trl/{variant}/{kind}", functools.partial(trl_under_zero3, kind, variant)
 

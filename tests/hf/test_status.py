@@ -8,7 +8,7 @@ from tokenloss import hf
 
 
 def test_it_counts_calls_and_gives_the_reasons():
-    model = hf.enable(build())
+    model = hf.enable(build(), lazy=False)
     assert str(hf.status(model)) == "0 of 0 calls fused"
     step(model, batch(length=20))
     step(model, batch())
@@ -24,11 +24,11 @@ def test_it_counts_calls_and_gives_the_reasons():
     )
     hf.verify(model, batch())
     assert hf.status(model) == status
-    assert hf.status(hf.enable(model)) == hf.Status(0, 0, (), 0)
+    assert hf.status(hf.enable(model, lazy=False)) == hf.Status(0, 0, (), 0)
 
 
 def test_lazy_logits_that_are_computed_later_count_as_unfused():
-    model = hf.enable(build(), lazy=True)
+    model = hf.enable(build())
     small, large = (model(**batch(length=length)).logits for length in (12, 20))
     small[:, -1].materialize()
     assert hf.status(model) == hf.Status(2, 0, (), 40 * VOCAB * 4)
@@ -50,7 +50,7 @@ def test_a_model_that_is_not_enabled_has_no_status():
     ("training", "labels", "advice"), [(False, True, ".train()"), (True, False, "label smoothing")]
 )
 def test_training_that_is_not_fused_gets_one_warning(training, labels, advice):
-    model, inputs = hf.enable(build().train(training), strict=True), batch()
+    model, inputs = hf.enable(build().train(training), lazy=False, strict=True), batch()
     if not labels:
         del inputs["labels"]
     with our_warnings() as warnings:

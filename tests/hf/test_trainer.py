@@ -77,7 +77,7 @@ REENTRANT = CHECKPOINTING | {"gradient_checkpointing_kwargs": {"use_reentrant": 
 )
 def test_training_moves_the_weights_as_stock_does(kind, tied, options, tmp_path):
     stock_loss, stock, _ = train(build(kind, tie_word_embeddings=tied), tmp_path, **options)
-    model = hf.enable(build(kind, tie_word_embeddings=tied), strict=True)
+    model = hf.enable(build(kind, tie_word_embeddings=tied), lazy=False, strict=True)
     loss, ours, had_logits = train(model, tmp_path, **options)
     assert not had_logits
     assert loss == pytest.approx(stock_loss, rel=1e-5)
@@ -91,25 +91,45 @@ def test_bfloat16_is_as_close_to_float32_as_stock_is(weights, tmp_path):
 
     exact_loss, exact, _ = train(model(torch.float32), tmp_path)
     _, stock, _ = train(model(weights), tmp_path, bf16=True)
-    loss, ours, had_logits = train(hf.enable(model(weights), strict=True), tmp_path, bf16=True)
+    loss, ours, had_logits = train(
+        hf.enable(model(weights), lazy=False, strict=True), tmp_path, bf16=True
+    )
     assert not had_logits
     assert loss == pytest.approx(exact_loss, rel=torch.finfo(torch.bfloat16).eps)
     assert 1e-4 < movement_error(ours, exact) < 1.5 * movement_error(stock, exact)
 
 
-def test_compute_metrics_gets_the_logits(tmp_path):
+@pytest.mark.parametrize("lazy", [False, True])
+def test_compute_metrics_gets_the_logits(lazy, tmp_path):
     def metrics(result):
         return {"spread": float(result.predictions.std())}
 
-    stock, ours = (
-        trainer(model, tmp_path, compute_metrics=metrics).evaluate()
-        for model in (build(), hf.enable(build(), strict=True))
+    with our_warnings() as warnings:
+        stock, ours = (
+            trainer(model, tmp_path, compute_metrics=metrics).evaluate()
+            for model in (build(), hf.enable(build(), lazy=lazy))
+        )
+    assert len(warnings) == lazy
+    assert ours["eval_spread"] == stock["eval_spread"]
+    assert ours["eval_loss"] == pytest.approx(stock["eval_loss"], rel=1e-6 * lazy, abs=0)
+
+
+def test_training_and_evaluation_are_fused_by_default(tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 2}
+    model = hf.enable(build(), strict=True)
+    (stock_loss, stock, _), (loss, ours, _) = (
+        train(x, tmp_path, **options) for x in (build(), model)
     )
-    assert (ours["eval_loss"], ours["eval_spread"]) == (stock["eval_loss"], stock["eval_spread"])
+    assert hf.status(model).fused >= 6 + 4
+    assert hf.status(model).unfused == 0
+    assert loss == pytest.approx(stock_loss, rel=1e-5)
+    assert movement_error(ours, stock) < 1e-4
 
 
 def test_loss_only_evaluation(tmp_path):
-    ours = trainer(hf.enable(build(), eval_logits=False, strict=True), tmp_path).evaluate()
+    ours = trainer(
+        hf.enable(build(), lazy=False, eval_logits=False, strict=True), tmp_path
+    ).evaluate()
     assert ours["eval_loss"] == pytest.approx(trainer(build(), tmp_path).evaluate()["eval_loss"])
 
 
@@ -133,7 +153,7 @@ READERS = {
 
 
 def trains_from_lazy_logits(name, folder):
-    model = hf.enable(build("gemma2"), lazy=True, strict=True)
+    model = hf.enable(build("gemma2"), strict=True)
     (stock_loss, stock, _), (loss, ours, _) = (
         train(x, folder, **READERS[name]) for x in (build("gemma2"), model)
     )
@@ -159,7 +179,7 @@ def evaluates_from_lazy_logits(folder):
 
     # A lower cap would make several classes equal in float32, and leave the argmax to rounding.
     stock, model = (build("gemma2", final_logit_softcapping=3.0) for _ in range(2))
-    hf.enable(model, lazy=True, strict=True)
+    hf.enable(model, strict=True)
     torch.testing.assert_close(results(model), results(stock), rtol=1e-5, atol=0)
     assert hf.status(model).unfused == 0
 
@@ -188,5 +208,5 @@ def test_lazy_logits_on_two_ranks(tmp_path):
 
 def test_label_smoothing_without_lazy_logits_gets_one_warning(tmp_path):
     with our_warnings() as warnings:
-        train(hf.enable(build(), strict=True), tmp_path, label_smoothing_factor=0.1)
+        train(hf.enable(build(), lazy=False, strict=True), tmp_path, label_smoothing_factor=0.1)
     assert ["lazy=True" in text for text in warnings] == [True]

@@ -15,7 +15,7 @@ from hf.trl_trainers import dpo, grpo, sft, train  # noqa: E402
 @pytest.mark.parametrize("make", [sft, dpo, grpo])
 def test_trainers_make_the_same_updates(make, tmp_path):
     stock, stock_log, _ = train(make, tmp_path)
-    ours, log, trainer = train(make, tmp_path, lambda x: hf.enable(x, lazy=True, strict=True))
+    ours, log, trainer = train(make, tmp_path, lambda x: hf.enable(x, strict=True))
     assert hf.status(trainer.model).fused >= 4
     assert set(hf.status(trainer.model).reasons) <= {"generate()"}
     assert movement_error(ours, stock) < 1e-4

@@ -12,7 +12,7 @@ from tokenloss import hf
 @pytest.mark.parametrize("training", [False, True])
 def test_it_compares_under_the_same_dropout_and_keeps_the_model_as_it_was(enabled, training):
     model = build("gpt2").train(training)
-    report = hf.verify(hf.enable(model) if enabled else model, batch())
+    report = hf.verify(hf.enable(model, lazy=False) if enabled else model, batch())
     assert (report.fused, report.reason) == (True, None)
     assert report.loss_error < 1e-6
     assert 0 < report.grad_error < 1e-5
@@ -94,8 +94,31 @@ def test_a_hook_that_changes_the_heads_adapter_is_honoured():
     model = peft.get_peft_model(build(), config)
     model.get_output_embeddings().lora_B["default"].register_forward_hook(lambda *x: x[2] * 3)
     report = hf.verify(model, batch())
-    assert "adapter" in report.reason
-    assert report.grad_error < 1e-6
+    assert report.fused, report.reason
+    assert report.grad_error < 1e-5
+
+
+def test_a_hook_that_scales_the_head_is_fused():
+    model = hf.enable(build())
+    model.lm_head.register_forward_hook(lambda *x: x[2] * 3)
+    report = hf.verify(model, batch())
+    assert report.fused, report.reason
+    assert 0 < report.grad_error < 1e-5
+
+
+@pytest.mark.parametrize(("lazy", "reason"), [(True, None), (False, "no labels")])
+def test_it_checks_the_mode_that_the_model_is_in(lazy, reason):
+    class LossOutside(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = build()
+
+        def forward(self, labels, **inputs):
+            return torch.nn.functional.cross_entropy(self.inner(**inputs).logits[0], labels[0])
+
+    report = hf.verify(hf.enable(LossOutside(), lazy=lazy), batch())
+    assert (report.fused, report.reason) == (lazy, reason)
+    assert report.grad_error < 1e-5
 
 
 def test_a_batch_that_is_no_dict():

@@ -1,22 +1,10 @@
 """TRL's trainers on tiny models. Each function takes the options of its config."""
 
 import pytest
-import transformers
 
-from hf.models import DEVICE, VOCAB, build, moved
+from hf.models import DEVICE, build, moved, tokenizer
 
 datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
-
-
-def tokenizer():
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = ["<pad>", "<bos>", "<eos>", *(f"w{index}" for index in range(3, VOCAB))]
-    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "<pad>"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", bos_token="<bos>", eos_token="<eos>"
-    )
 
 
 def texts(*columns):
@@ -45,13 +33,32 @@ def dpo(options):
     )
 
 
-def grpo(options):
-    def reward(completion_ids, **_):
-        return [float(sum(ids) % 7) for ids in completion_ids]
+def reward(completion_ids, **_):
+    return [float(sum(ids) % 7) for ids in completion_ids]
 
+
+def grpo(options):
     config = trl.GRPOConfig(num_generations=2, max_completion_length=6, temperature=0.8, **options)
     return trl.GRPOTrainer(
         model(), reward, args=config, train_dataset=texts("prompt"), processing_class=tokenizer()
+    )
+
+
+def rloo(options):
+    config = trl.RLOOConfig(num_generations=2, max_completion_length=6, beta=0.0, **options)
+    return trl.RLOOTrainer(
+        model(), reward, args=config, train_dataset=texts("prompt"), processing_class=tokenizer()
+    )
+
+
+def kto(options):
+    data = texts("prompt", "completion").add_column("label", [True, False] * 4)
+    return trl.KTOTrainer(
+        model(),
+        model(),
+        args=trl.KTOConfig(**options),
+        train_dataset=data,
+        processing_class=tokenizer(),
     )
 
 

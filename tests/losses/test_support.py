@@ -19,7 +19,7 @@ import tokenloss
 from engine.test_costs import Meter, extra_bytes, least_budget, matmuls
 from properties import repeatable
 from reference import assert_identical, check, given, interpreted, make, run
-from tokenloss.hf.trl_kernels import _LogProbs
+from tokenloss.hf import trl_functions
 
 CPU = SimpleNamespace(device="cpu", backend="torch")
 BF16, INF = torch.bfloat16, math.inf
@@ -509,7 +509,7 @@ def test_trl_needs_matmuls_only_for_statistics_of_the_whole_vocabulary(outputs, 
     head = *problem.tensors.values(), None
     arguments = *head, problem.target, 0.7, 64, None, 1.0, outputs, sampled(problem)
     with Meter() as meter:
-        found = _LogProbs.apply(*arguments)[0]
+        found = trl_functions.logprobs(*arguments)[0]
         found.sum().backward()
     assert meter.products == expected * 5 * head[1].numel()
     wanted = logprobs(problem.full(), problem.target, support=sampled(problem), temperature=0.7)

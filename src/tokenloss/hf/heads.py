@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tokenloss.head import Head
+from tokenloss.hf.method import Method
 
 _LORA = "peft.tuners.lora.layer.Linear"
 _MODULES_TO_SAVE = "peft.utils.other.ModulesToSaveWrapper"
@@ -19,7 +20,7 @@ def projections(head: Any) -> list[nn.Linear] | str:
     """
     if head is None:
         return "the model's get_output_embeddings() gives no head"
-    if forward_name(head) == "forward" and _is_patched(head):
+    if _is_patched(head):
         return "the head's forward has been replaced"
     kind = _class_name(head)
     if kind == _FSDP1:
@@ -68,6 +69,7 @@ def _class_name(module: nn.Module) -> str:
 
 
 def _is_patched(layer: nn.Module) -> bool:
-    if "forward" not in layer.__dict__:
+    forward = layer.__dict__.get(forward_name(layer))
+    if forward is None or isinstance(forward, Method):
         return False
-    return not (inspect.ismethod(layer.forward) and layer.forward.__func__ == type(layer).forward)
+    return not (inspect.ismethod(forward) and forward.__func__ == type(layer).forward)

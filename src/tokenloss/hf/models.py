@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 from tokenloss.checks import check_bool
-from tokenloss.hf.calls import notice_trl
-from tokenloss.hf.methods import Forward, Generate, Replicate
-from tokenloss.hf.state import State, Status
+from tokenloss.hf.settings import Settings, Status
+from tokenloss.hf.wrappers import Forward, Generate, GetHead, LayerForward, Replicate, wrap_head
 from tokenloss.logits import linear
 from tokenloss.losses.keywords import LinearKeywords
 
@@ -22,35 +21,38 @@ _FROM_THE_MODEL = ("bias", "scale", "softcap", "vocab_size", "low_rank")
 def enable(
     model: Model,
     *,
-    lazy: bool = False,
+    lazy: bool = True,
     strict: bool = False,
     eval_logits: bool = True,
     **linear_options: Any,
 ) -> Model:
     """Fuses a transformers model's head with its loss, in place, and returns the model.
 
-    With `lazy=True`, every call returns lazy logits, and the code that uses them is fused. Without
-    it, a call with `labels` in training mode is fused and returns None for `logits`, and other
-    calls are as before.
+    Every call then returns lazy logits, and the code that uses them is fused. So are the TRL
+    trainers that bypass the head.
 
     Args:
         model: a transformers model, or a wrapper of one, such as PEFT's.
-        lazy: see above. `generate()` always uses real logits.
+        lazy: with False, logits are never lazy. A call with `labels` in training mode is fused and
+            returns None for `logits`, and other calls are as before. `generate()` always uses
+            real logits.
         strict: raise, instead of warning, if the logits have to be computed.
-        eval_logits: with False, calls with `labels` are fused in eval mode too. With `lazy=True`
-            they always are.
+        eval_logits: matters only with `lazy=False`. If it is False too, calls with `labels` are
+            also fused in eval mode.
         linear_options: for `tokenloss.linear`, such as `memory_budget` or `accumulate`.
     """
     inner = unwrap(model)
     check_bool("lazy", lazy)
+    check_bool("strict", strict)
+    check_bool("eval_logits", eval_logits)
     _check_options(linear_options)
     disable(inner)
     parameters = list(inspect.signature(type(inner).forward).parameters)[1:]
     position = parameters.index("labels") if "labels" in parameters else len(parameters)
-    handle = inner.register_forward_pre_hook(notice_trl, with_kwargs=True)
-    inner._tokenloss = State(lazy, strict, eval_logits, linear_options, position, handle)
-    Forward.install(inner)
-    Replicate.install(inner)
+    inner._tokenloss = Settings(lazy, strict, eval_logits, linear_options, position)
+    for method in Forward, GetHead, Replicate:
+        method.install(inner)
+    wrap_head(inner)
     if lazy and hasattr(inner, "generate"):
         Generate.install(inner)
     return model
@@ -59,29 +61,31 @@ def enable(
 def disable(model: Model) -> Model:
     """Undoes `enable`, and returns the model."""
     inner = unwrap(model)
-    if (state := state_of(inner)) is not None:
-        assert state.handle is not None
-        state.handle.remove()
+    if settings_of(inner) is not None:
         del inner._tokenloss
-    for method in Forward, Generate, Replicate:
+    for method in Forward, Generate, GetHead, Replicate:
         method.uninstall(inner)
+    for module in inner.modules():
+        if "_tokenloss" not in module.__dict__:  # An inner model may be enabled on its own.
+            LayerForward.uninstall(module)
+            Replicate.uninstall(module)
     return model
 
 
 def status(model: nn.Module) -> Status:
     """How many of an enabled model's calls were fused, and why the others were not."""
-    state = state_of(unwrap(model))
-    if state is None:
+    settings = settings_of(unwrap(model))
+    if settings is None:
         raise ValueError(
             f"model is a {type(model).__name__} that is not enabled, so no call was counted. Call "
             "tokenloss.hf.enable(model) first."
         )
-    return state.status()
+    return settings.status()
 
 
-def state_of(model: Any) -> State | None:
+def settings_of(model: Any) -> Settings | None:
     found = model.__dict__.get("_tokenloss")
-    if found is not None and not isinstance(found, State):  # pickled in format version 1
+    if found is not None and not isinstance(found, Settings):  # pickled in format version 1
         found.upgrade(model)
     return model.__dict__.get("_tokenloss")
 

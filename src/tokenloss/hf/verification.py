@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from tokenloss.checks import describe
-from tokenloss.hf.models import disable, enable, state_of, unwrap
-from tokenloss.hf.state import State
+from tokenloss.hf.models import disable, enable, settings_of, unwrap
+from tokenloss.hf.settings import Settings
 
 _INEXACT = "grad_samples", "precision"
 
@@ -38,9 +38,10 @@ class Report:
 def verify(model: nn.Module, batch: Mapping[str, Any]) -> Report:
     """Runs `model(**batch)` forward and backward with and without fusion, and compares the two.
 
-    The model need not be enabled, and may be in either mode. Its gradients, its buffers and the
-    random state are left as they were. The stock step needs its usual memory. `grad_samples` and
-    `precision` are left out, since their noise would hide a fault.
+    An enabled model is checked with its own `lazy` and options, and any other with the defaults of
+    `enable`. `grad_samples` and `precision` are left out, since their noise would hide a fault.
+    The model may be in training or eval mode. Its gradients, its buffers and the random state are
+    left as they were. The stock step needs its usual memory.
     """
     inner = unwrap(model)
     if not isinstance(batch, Mapping):
@@ -50,10 +51,10 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Report:
         )
     if batch.get("labels") is None:
         raise ValueError(f"batch needs 'labels', for a loss, but has only {list(batch)}.")
-    was_enabled = state_of(inner) is not None
+    was_enabled = settings_of(inner) is not None
     own = (inner if was_enabled else enable(inner))._tokenloss
     options = {name: x for name, x in own.options.items() if name not in _INEXACT}
-    trial = State(False, False, False, options, own.labels_position, quiet=True)
+    trial = Settings(own.lazy, False, False, options, own.labels_position, quiet=True)
     try:
         inner._tokenloss = None
         stock_loss, stock_gradients = _step(model, batch)

@@ -44,7 +44,7 @@ class Plugin(_BasePlugin):
                     f"{name} is {cfg.get(name)}, but tokenloss computes the same loss. Remove "
                     f"either {name} or the tokenloss plug-in from the config."
                 )
-        hf.enable(model, **{"lazy": True, **(cfg.get("tokenloss") or {})})
+        hf.enable(model, **(cfg.get("tokenloss") or {}))
         self._logged = None
 
     def post_train(self, cfg: Any, model: Any) -> None:

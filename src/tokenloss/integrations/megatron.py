@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenloss.hf.shadow import Shadow
 from tokenloss.integrations._interface import Framework
+from tokenloss.integrations._shadow import Shadow
 from tokenloss.logits import linear
 from tokenloss.losses.cross_entropy import cross_entropy
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenloss.hf.shadow import Shadow
 from tokenloss.integrations._interface import Framework
+from tokenloss.integrations._shadow import Shadow
 from tokenloss.lazy.observer import Observer
 from tokenloss.lazy.tensor import as_tensor
 from tokenloss.logits import linear

@@ -10,7 +10,7 @@ from torch import nn
 
 from tokenloss import hf
 from tokenloss.checks import check_bool
-from tokenloss.hf.methods import Method
+from tokenloss.hf.method import Method
 from tokenloss.integrations._interface import Framework
 from tokenloss.losses.statistics import token_stats
 
@@ -39,7 +39,7 @@ def _patch_forward(
             "impl_backend is 'tokenloss', but use_fused_kernels is False. Set "
             "use_fused_kernels=True for this model."
         )
-    hf.enable(model, lazy=True, strict=True)
+    hf.enable(model, strict=True)
     _Forward.install(model)
 
 

@@ -1,10 +1,12 @@
-"""What `enable` leaves on a model. It is copied and pickled with it, so these names must stay."""
+"""What `enable` leaves on a model: its settings, and the count of its calls."""
 
+import threading
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.utils.hooks import RemovableHandle
+_counting = threading.RLock()  # Reentrant, because a `Receipt` may be dropped at any time.
+_STORED = "lazy", "strict", "eval_logits", "options", "labels_position", "warned"
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,15 @@ class Tally:
         self.reasons: Counter[str] = Counter()
 
     def add(self, size: int, reason: str | None, calls: int = 1) -> None:
-        if reason is None:
-            self.sizes[size] += calls
-        else:
-            self.reasons[reason] += calls
+        with _counting:
+            if reason is None:
+                self.sizes[size] += calls
+            else:
+                self.reasons[reason] += calls
 
-    def status(self) -> Status:
-        largest = max(+self.sizes, default=0)
-        return Status(self.sizes.total(), self.reasons.total(), tuple(self.reasons), largest)
+    def counts(self) -> tuple[dict[int, int], dict[str, int]]:
+        with _counting:
+            return dict(self.sizes), dict(self.reasons)
 
 
 class Receipt:
@@ -66,19 +69,37 @@ class Receipt:
 
 
 @dataclass
-class State:
+class Settings:
     lazy: bool
     strict: bool
     eval_logits: bool
     options: dict[str, Any]
     labels_position: int
-    handle: RemovableHandle | None = None  # of the hook that notices TRL
-    is_generating: bool = False
     quiet: bool = False
     warned: list[str] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
     receipt: Receipt | None = None
 
     def status(self) -> Status:
+        sizes, reasons = self._counts()
+        largest = max((size for size, calls in sizes.items() if calls), default=0)
+        return Status(sum(sizes.values()), sum(reasons.values()), tuple(reasons), largest)
+
+    def as_dict(self) -> dict[str, Any]:
+        """What a pickle holds, in built-in types."""
+        sizes, reasons = self._counts()
+        return {name: getattr(self, name) for name in _STORED} | {
+            "sizes": sizes,
+            "reasons": reasons,
+        }
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Settings":
+        settings = cls(**{name: stored[name] for name in _STORED})
+        settings.tally.sizes.update(stored["sizes"])
+        settings.tally.reasons.update(stored["reasons"])
+        return settings
+
+    def _counts(self) -> tuple[dict[int, int], dict[str, int]]:
         self.receipt = None
-        return self.tally.status()
+        return self.tally.counts()
