@@ -134,6 +134,20 @@ def test_only_an_enabled_model_is_served(lazy, heads):
     assert len(heads) == 1
 
 
+def test_sampled_gradients_leave_the_entropy_exact():
+    results = []
+    for model in hf.enable(build(), strict=True, grad_samples=4), build():
+        utils.add_fused_lm_head(model, outputs=("log_probs", "entropy"))
+        output, weight = model(**batch(), fused_lm_head=True), model.lm_head.weight
+        (of_entropy,) = torch.autograd.grad(output.entropy.sum(), weight, retain_graph=True)
+        results.append(
+            (output.loss, output.entropy, of_entropy, *torch.autograd.grad(output.loss, weight))
+        )
+    ours, stock = results
+    torch.testing.assert_close(ours[:3], stock[:3])
+    assert 1e-2 < (ours[3] - stock[3]).norm() / stock[3].norm() < 1
+
+
 def test_peft_calls_the_forward_that_trl_put_on_an_enabled_model():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)

@@ -33,9 +33,8 @@ def logprobs(
     options: dict[str, Any] | None = None,
 ) -> tuple[Tensor | None, ...]:
     """The targets' logprobs, each of `_OUTPUTS` or None, and the logprobs of `score_ids`."""
-    logits = _linear(
-        hidden, weight, bias, logit_scale, final_logit_softcapping, vocab_size, options
-    )
+    head = hidden, weight, bias, logit_scale, final_logit_softcapping, vocab_size
+    logits = _linear(*head, options)
     # TRL's other outputs describe the whole vocabulary, even when there is a support.
     if support_ids is not None and score_ids is None and set(outputs).isdisjoint(_OUTPUTS):
         kept = token_stats(logits, targets, temperature=temperature, support=support_ids)
@@ -45,6 +44,11 @@ def logprobs(
         "mean_logits": "mean_logit",
         "is_top1": "argmax",
     }
+    entropy = None
+    if options and options.get("grad_samples") and "entropy" in outputs:
+        # Sampling cannot give the entropy's gradient, and TRL does not say whether it will need it.
+        exact = _linear(*head, options | {"grad_samples": None})
+        entropy = token_stats(exact, stats=[names.pop("entropy")], temperature=temperature).entropy
     ids = [x for x in (support_ids, score_ids) if x is not None]
     stats: Any = token_stats(
         logits,
@@ -70,7 +74,8 @@ def logprobs(
             log_sum_squares = doubled.logsumexp - 2 * stats.logsumexp
     mean_logits = None if stats.mean_logit is None else stats.mean_logit.detach()
     is_top1 = None if stats.argmax is None else stats.argmax == targets
-    return chosen, stats.entropy, log_sum_squares, mean_logits, is_top1, scores
+    entropy = stats.entropy if entropy is None else entropy
+    return chosen, entropy, log_sum_squares, mean_logits, is_top1, scores
 
 
 def divergence(
