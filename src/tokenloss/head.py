@@ -44,6 +44,7 @@ class Head(nn.Linear):
     `head(hidden, fn)` gives `fn(linear(hidden, weight, ...))`, computed inside the module's hooks,
     while FSDP or offloading has the weight in place.
 
+    >>> import torch
     >>> from tokenloss import cross_entropy
     >>> head, labels = Head(16, 100, softcap=30.0), torch.randint(100, (8,))
     >>> head(torch.randn(8, 16), lambda logits: cross_entropy(logits, labels)).shape
