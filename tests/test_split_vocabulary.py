@@ -130,6 +130,8 @@ def wild_rows(build):
         check_loss(problem.replace(bias=bias), problem.target, reduction="none")
     bias[: problem.sizes[0]] = -math.inf
     check_loss(problem.replace(bias=bias), problem.target.clamp(min=problem.sizes[0]))
+    bias[-1] = math.inf
+    assert tl.token_stats(problem.replace(bias=bias).lazy()).logsumexp.isposinf().all()
 
 
 def hard_labels(device, backend):

@@ -49,6 +49,8 @@ def merge(stats: Stats, token_inputs: TokenInputs, shard: Shard, keep_row_offset
     row_offset = ranks["row_offset"].gather(0, totals.argmax(0, keepdim=True))[0]
     row_offset = table[:, :1] if keep_row_offset else row_offset
     merged = {"row_offset": row_offset, "log_total": logsumexp - row_offset, "logsumexp": logsumexp}
+    if "logsumexp" in ranks:  # A rank that holds a logit of inf has a `log_total` of NaN.
+        merged["logsumexp"] = logsumexp.where(~logsumexp.isnan(), ranks["logsumexp"].logsumexp(0))
     merged |= {name: of_whole(name) for name in names if "logprob" in name}
     merged |= {name: ranks[name].sum(0) for name in names if name.endswith("_logit")}
     if "id_logprobs" in ranks:
@@ -101,6 +103,7 @@ def merge_largest(ids: Tensor, logits: Tensor, shard: Shard) -> tuple[Tensor, Te
 _MERGED = (
     "row_offset",
     "log_total",
+    "logsumexp",
     "logprob",
     "id_logprobs",
     "rest_logprob",
