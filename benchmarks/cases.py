@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import cards, problems, whole_model
+from benchmarks import cards, plain_code, problems, whole_model
 from benchmarks.inputs import (
     BIG_VOCABULARY,
     CPU,
@@ -116,6 +116,24 @@ def _lazy(step, ratio=None, gib=None):
     return Case(f"lazy/{step}", replace(NARROW, tokens=4 * 2_048), problem, ratio, gib)
 
 
+def _plain(code, wide, narrow=None, tokens=None):
+    """Each target is a ratio and a peak, or None to leave that shape out."""
+    problem, name = partial(plain_code.problem, code=code), code.__name__.replace("_", "-")
+    for label, shape, target in ("wide", WIDE, wide), ("narrow", NARROW, narrow):
+        if target is not None:
+            shape = replace(shape, tokens=tokens or shape.tokens)
+            yield Case(f"plain/{name}-{label}", shape, problem, *target)
+
+
+def _plain_host_time(code, ratio):
+    def problem(shape):
+        found = plain_code.problem(shape, code)
+        floor = problems.against_compile(shape, problems.cross_entropy).make_floor
+        return replace(found, make_floor=floor)
+
+    return Case(f"everyday/tiny-plain-{code.__name__.replace('_', '-')}", TINY_CALL, problem, ratio)
+
+
 def _dense(name, shape, one_kernel_ratio):
     nothing = 0.01  # a few numbers for each token
     one_gradient = round(shape.tokens * shape.classes * shape.dtype.itemsize / 2**30 + nothing, 2)
@@ -191,6 +209,17 @@ CASES = [
     _model("qwen3-0.6b", 4, 2_048, 0.91, 17.2),
     _model("1x1024", 1, 1_024, 1.00, 2.6),
     _model("2x2048", 2, 2_048, 1.00, 9.3),
+    *_plain(plain_code.logprobs, (1.06, 3.3), (1.48,)),
+    *_plain(plain_code.last_quarter, (0.30, 1.7), (0.35,)),
+    *_plain(plain_code.masked_afterwards, (0.60,), (0.62,)),
+    *_plain(plain_code.logged, (1.08,), (1.15,)),
+    *_plain(plain_code.z_loss, (1.10, 3.3), (1.50,)),
+    *_plain(plain_code.hard_and_soft, (1.45, 4.0)),
+    *_plain(plain_code.jsd, (2.3, 4.2), (4.3, 4.2), tokens=8_192),
+    *_plain(plain_code.skewed_kl, (2.0, 4.2), (3.0, 4.2), tokens=8_192),
+    *_plain(plain_code.sorted_l1, None, (35, 4.5), tokens=8_192),
+    _plain_host_time(plain_code.cross_entropy, 1.8),
+    _plain_host_time(plain_code.logprobs, 2.6),
     _lazy("policy", 0.66, 18.0),
     _lazy("dpo"),
     _lazy("smoothing"),

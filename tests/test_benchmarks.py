@@ -31,7 +31,8 @@ def test_ours_computes_what_the_plain_formula_does(case, tmp_path):
     assert results["floor"]["ratio"] == 1
     # A different loss would be off by far more than the inputs' rounding.
     errors = results["tokenloss"]["error"].values()
-    if case.name.endswith("-128"):  # fewer samples than the tiny shape has classes
+    # One has fewer samples than the tiny shape has classes. In the other, rounding sets the order.
+    if case.name.endswith(("-128", "sorted-l1-narrow")):
         errors = [results["tokenloss"]["error"]["value"]]
     assert errors or case.name.startswith("sample/")
     assert all(error < 8 * torch.finfo(case.shape.dtype).eps for error in errors)

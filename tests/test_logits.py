@@ -111,45 +111,6 @@ def test_indexing_never_reaches_the_hidden_axis(source):
         problem.lazy()[0, 0, 0, 0]
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        tokenloss.cross_entropy,
-        lambda logits, target: logits.materialize(),
-        lambda logits, target: tokenloss.logprobs(logits[[0, 1]], target[:2]),
-    ],
-    ids=["loss", "materialize", "index"],
-)
-@pytest.mark.parametrize("name", ["logits", "hidden", "weight", "bias", "down", "up"])
-def test_stale_logits_are_refused(name, use):
-    problem = make(HERE, "dense" if name == "logits" else "linear", **EVERYTHING)
-    logits = problem.lazy()
-    with torch.no_grad():
-        problem.tensors[name].mul_(2)
-    with pytest.raises(RuntimeError, match=r"in.place"):
-        use(logits, problem.target)
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_logits_made_without_gradients_go_stale_too(mode):
-    problem = make(HERE)
-    with mode():
-        logits = problem.lazy()
-        problem.tensors["weight"].mul_(2)
-        with pytest.raises(RuntimeError, match="weight was changed in place"):
-            tokenloss.cross_entropy(logits, problem.target)
-
-
-@pytest.mark.parametrize("name", ["hidden", "weight"])
-def test_a_change_before_backward_is_refused(schedule, name):
-    problem = make(HERE)
-    loss = tokenloss.cross_entropy(problem.lazy(), problem.target)
-    with torch.no_grad():
-        problem.tensors[name].mul_(2)
-    with pytest.raises(RuntimeError, match="inplace"):
-        loss.backward()
-
-
 @pytest.mark.parametrize("made_under_autocast", [False, True])
 def test_logits_remember_autocast(made_under_autocast):
     problem = make(HERE)
@@ -268,12 +229,12 @@ def test_a_head_runs_the_loss_inside_its_hooks():
     head.register_forward_hook(lambda *_: events.append("after"))
 
     def loss_of(logits):
-        events.append(type(logits))
+        events.append(isinstance(logits, tokenloss.Logits))
         return tokenloss.cross_entropy(logits, problem.target)
 
     loss = head(problem.tensors["hidden"], loss_of)
     loss.backward()
-    assert events == ["before", tokenloss.Logits, "after"]
+    assert events == ["before", True, "after"]
     found = {"value": loss, "d_hidden": problem.tensors["hidden"].grad}
     found |= {"d_weight": head.weight.grad, "d_bias": head.bias.grad}
     assert_identical(found, run(tokenloss.cross_entropy, problem, problem.target, upstream=1.0))

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from tokenloss.checks import check_bool, describe, is_distributed
+from tokenloss.engine.plain import materialize
 from tokenloss.lazy.observer import Observer
-from tokenloss.logits import Logits, linear
+from tokenloss.logits import Logits, describe_head, linear
 from tokenloss.outputs import for_caller, lazy_output
 
 
@@ -74,7 +75,7 @@ class Head(nn.Linear):
         stand_in = torch.empty(1, 1, device="cpu")
         if linear_options.get("group") is not None:
             linear_options |= dict.fromkeys(("group", "shard_sizes", "vocab_size"))
-        linear(stand_in, stand_in.expand(max(out_features, 1), 1), **linear_options)
+        describe_head(stand_in, stand_in.expand(max(out_features, 1), 1), **linear_options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Settings that a stored head lacks take their defaults."""
@@ -105,17 +106,21 @@ class Head(nn.Linear):
             logits = lazy_output(self, input, self.weight, options, observer, leaves_model=True)
             result: Any = for_caller(logits)
             return _Finished(result) if is_distributed(input) else result
-        logits = linear(input, self.weight, self.bias, **self.linear_options)
-        result = logits.materialize() if fn is None else fn(logits)
+        if fn is not None:
+            result = fn(linear(input, self.weight, self.bias, **self.linear_options))
+            return _Finished(result) if is_distributed(input) else result
+        source, _ = describe_head(input, self.weight, self.bias, **self.linear_options)
+        result = materialize(source)
         if not is_distributed(input):
             return result
-        if fn is not None or logits.shape[-1] != self.out_features:
+        if source.vocab != self.out_features:
             return _Finished(result)
         from torch.distributed.tensor import DTensor, Shard
 
-        strides = torch.empty(logits.shape, device="meta").stride()
+        shape = torch.Size((*result.shape[:-1], source.vocab))
+        strides = torch.empty(shape, device="meta").stride()
         mesh = input.device_mesh  # type: ignore[attr-defined]
-        return DTensor.from_local(result, mesh, [Shard(-1)], shape=logits.shape, stride=strides)
+        return DTensor.from_local(result, mesh, [Shard(-1)], shape=shape, stride=strides)
 
     def extra_repr(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.linear_options.items())

@@ -21,11 +21,15 @@ from tokenloss.checks import (
     is_distributed,
 )
 from tokenloss.engine.spec import Options
-from tokenloss.lazy.formula import Formula
-from tokenloss.lazy.logits import Logits, real
+from tokenloss.lazy import reading
+from tokenloss.lazy.folding import folded
+from tokenloss.lazy.logits import Logits
+from tokenloss.lazy.nodes import Formula
 from tokenloss.lazy.observer import Observer
-from tokenloss.lazy.root import Root
-from tokenloss.lazy.view import View
+from tokenloss.lazy.program import Described
+from tokenloss.lazy.root import Root, existing
+from tokenloss.lazy.tensor import of_root
+from tokenloss.torch_compat import never_compiled_alone
 
 
 def linear(
@@ -78,10 +82,34 @@ def linear(
     >>> linear(torch.randn(2, 5, 16), torch.randn(100, 16))[:, :-1].shape
     torch.Size([2, 4, 100])
     """
+    head = hidden, weight, bias, scale, softcap, vocab_size, low_rank, group, shard_sizes
+    options = memory_budget, skip_masked, grad_samples, backend, accumulate, precision
+    return of_root(Root(*describe_head(*head, *options), Observer()))
+
+
+def describe_head(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    vocab_size: int | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
+    group: Any = None,
+    shard_sizes: Sequence[int] | None = None,
+    memory_budget: int | str | None = None,
+    skip_masked: bool = True,
+    grad_samples: int | None = None,
+    backend: str = "auto",
+    accumulate: bool = False,
+    precision: str = "exact",
+) -> Described:
+    """Checks the arguments of `linear`. The result refers to the caller's own tensors."""
     check_bool("accumulate", accumulate)
+    check_bool("skip_masked", skip_masked)
     check_choice("precision", precision, ("exact", "int8"))
     if isinstance(hidden, Logits):
-        hidden = hidden._call(real, hidden, "linear")
+        hidden = _real(hidden, "linear")
     if group is not None and shard_sizes is None and is_distributed(weight):
         shard_sizes = shards.chunk_sizes(weight.shape[0], group)
     weight = shards.local_part("weight", weight, group, 0, accumulate)
@@ -120,7 +148,7 @@ def linear(
     options = Options(
         backend,
         _bytes(memory_budget),
-        bool(skip_masked),
+        skip_masked,
         grad_samples=grad_samples,
         accumulate=accumulate,
         precision=precision,
@@ -150,10 +178,11 @@ def dense(
     >>> dense(torch.randn(3, 128), vocab_size=100).shape
     torch.Size([3, 100])
     """
+    check_bool("overwrite", overwrite)
     if isinstance(logits, Logits):
         if group is None and check_number("scale", scale) > 0:
             return _transformed(logits, scale, softcap, vocab_size)
-        logits = logits._call(real, logits, "dense")
+        logits = _real(logits, "dense")
     if is_distributed(logits) and group is not None and shard_sizes is None:
         shard_sizes = shards.chunk_sizes(logits.shape[-1], group)
     logits = shards.local_part("logits", logits, group, -1)
@@ -165,43 +194,49 @@ def dense(
             f"overwrite=True needs memory for each entry, but logits has strides {logits.stride()} "
             f"for shape {tuple(logits.shape)}. Leave overwrite out."
         )
-    options = Options(backend, overwrite=bool(overwrite))
+    options = Options(backend, overwrite=overwrite)
     shard = shards.locate(logits.shape[-1], group, shard_sizes, logits.device)
-    source = _existing(logits)._replace(scale=scale, softcap=softcap, shard=shard)
-    return _make(source, vocab_size, options)
+    source = existing(logits)._replace(scale=scale, softcap=softcap, shard=shard)
+    return of_root(Root(*_make(source, vocab_size, options), Observer()))
 
 
 def unwrap(logits: Logits | Tensor, name: str = "logits") -> tuple[LogitsSource, Options]:
-    """The operands behind a loss's argument, provided that they are as they were."""
+    """The operands behind a loss's argument."""
+    if isinstance(logits, Described):
+        return logits
     if isinstance(logits, Logits):
-        return logits._call(_unwrap_lazy, logits, name)
+        return _unwrap_lazy(logits, name)
     if not isinstance(logits, Tensor):
         raise TypeError(f"{name} must be a tensor or a Logits, but is {describe(logits)}.")
     _check_values(name, logits)
-    return _existing(logits if torch.is_grad_enabled() else logits.detach()), Options()
+    return existing(logits if torch.is_grad_enabled() else logits.detach()), Options()
 
 
-def wrap(source: LogitsSource, options: Options) -> Logits:
-    """The reverse of `unwrap`."""
-    return Logits(Formula.of(Root(source, options, Observer()), View.of(source)))
+def wrap(source: LogitsSource, options: Options) -> Any:
+    """The reverse of `unwrap`, for a loss to take at once."""
+    return Described(source, options)
 
 
+@never_compiled_alone
 def _unwrap_lazy(logits: Logits, name: str) -> tuple[LogitsSource, Options]:
-    logits = logits._current()
-    root, view = logits._root, logits._view
-    if view.kind == "probs" and name != "probs" and logits._is_lazy():
+    logits._prepare()
+    value = logits._value()
+    value = None if value is None else folded(value, for_own_pass=True)
+    node: Formula | None = None if value is None else value.node
+    if node is not None and node.kind == "probs" and name != "probs":
         raise ValueError(
             f"{name} is the result of a softmax, but must be logits. Leave out the softmax, which "
             "the loss applies itself."
         )
-    if logits._is_lazy() and (view.kind, view.axis) == ("logits", -1) and root.temperature is None:
-        root.start_loss()
-        return logits._formula().operands(name), root.options
+    if value is not None and node is not None and (node.kind, value.axis) == ("logits", -1):
+        return reading.described(value)
     return unwrap(logits._real("a tokenloss function after other operations"), name)
 
 
-def _existing(logits: Tensor) -> LogitsSource:
-    return LogitsSource(logits, None, None, None, None, 1.0, None, logits.shape[-1], logits.dtype)
+@never_compiled_alone
+def _real(logits: Logits, use: str) -> Tensor:
+    logits._prepare()
+    return logits._real(use)
 
 
 def _transformed(
@@ -222,7 +257,7 @@ def _checked_vocab_size(vocab_size: int | None, stored: int) -> int:
     return vocab_size
 
 
-def _make(source: LogitsSource, vocab_size: int | None, options: Options) -> Logits:
+def _make(source: LogitsSource, vocab_size: int | None, options: Options) -> Described:
     """Check the options that `linear` and `dense` share, and take off the padding."""
     check_choice("backend", options.backend, backends.NAMES)
     scale = check_number("scale", source.scale)
@@ -233,7 +268,7 @@ def _make(source: LogitsSource, vocab_size: int | None, options: Options) -> Log
         classes = max(min(source.classes, vocab_size - source.vocab_start), 0)
         shard = None if source.shard is None else source.shard._replace(vocab=vocab_size)
         source = source._replace(classes=classes, shard=shard)
-    return wrap(source, options)
+    return Described(source, options)
 
 
 def _check_values(

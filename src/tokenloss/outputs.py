@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from tokenloss.lazy.observer import Observer
-from tokenloss.lazy.tensor import as_tensor
-from tokenloss.logits import Logits, linear
+from tokenloss.lazy.root import Root
+from tokenloss.lazy.tensor import as_tensor, of_root
+from tokenloss.logits import Logits, describe_head
 from tokenloss.torch_compat import breaks_graph, is_managed_by_fsdp, may_break_graph
 
 
@@ -40,8 +41,8 @@ def lazy_output(
 def for_caller(logits: Logits) -> Logits | Tensor:
     """Lazy logits as they leave a model."""
     if not torch.compiler.is_compiling():
-        return _for_caller(logits)
-    return _for_caller_eagerly(logits) if may_break_graph() else logits._current()
+        return as_tensor(logits)
+    return _as_tensor_eagerly(logits) if may_break_graph() else logits
 
 
 def _lazy_output(
@@ -53,28 +54,16 @@ def _lazy_output(
     leaves_model: bool,
     has_adapter: bool,
 ) -> Any:
-    bias: Tensor | None = module.bias
-    if hasattr(weight, "ds_id"):  # ZeRO-3 empties the parameter, but a view keeps its memory.
-        weight, bias = weight.view_as(weight), None if bias is None else bias.view_as(bias)
-    logits = linear(hidden, weight, bias, **options)
-    root = logits._root
-    root.observer, root.expects_readers = observer, leaves_model
+    root = Root(*describe_head(hidden, weight, module.bias, **options), observer)
+    root.is_output = True
+    root.set_head(module)
     if is_managed_by_fsdp(module):
-        root.copy_weights(may_drop=not (leaves_model or has_adapter))
-    if torch.compiler.is_compiling():
-        return logits
-    if leaves_model:
-        root.watch_closely()
-    return as_tensor(logits)
-
-
-def _for_caller(logits: Logits) -> Tensor:
-    logits._root.watch_closely()  # Compiled code could not.
-    return as_tensor(logits)
+        root.copy_weight(may_drop=not (leaves_model or has_adapter))
+    return of_root(root)
 
 
 def _is_sharded(module: nn.Linear, weight: Tensor) -> bool:
     return is_managed_by_fsdp(module) or hasattr(weight, "ds_id")
 
 
-_lazy_output_eagerly, _for_caller_eagerly = breaks_graph(_lazy_output), breaks_graph(_for_caller)
+_lazy_output_eagerly, _as_tensor_eagerly = breaks_graph(_lazy_output), breaks_graph(as_tensor)

@@ -1,5 +1,6 @@
 """Which tokens count: targets, masks, shifting and the mean's divisor."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloss import engine
-from tokenloss.backends.protocol import Divisor, Stats, TokenInputs, filled, precise
+from tokenloss.backends.protocol import Divisor, LogitsSource, Stats, TokenInputs, filled, precise
 from tokenloss.backends.short import ClippedPolicy, Labels
 from tokenloss.checks import (
     can_read,
@@ -24,8 +25,11 @@ from tokenloss.checks import (
     describe,
 )
 from tokenloss.engine.sampled import draw_uniform
-from tokenloss.engine.spec import LossSpec, Objective, Reduction, safe_divisor
+from tokenloss.engine.spec import LossSpec, Objective, Options, Reduction, safe_divisor
+from tokenloss.lazy.real_gradient import note_results
 from tokenloss.logits import Logits, unwrap
+
+_NO_LOGITS: Any = None
 
 
 class Tokens:
@@ -141,12 +145,18 @@ class Tokens:
 
     # A softmax over a support overrides these two, and `weigh_classes`.
     def statistics(self, spec: LossSpec) -> Stats:
-        return engine.statistics(spec)
+        stats = engine.statistics(spec)
+        again = functools.partial(_statistics_again, spec._replace(student=_NO_LOGITS))
+        note_results(spec.student, [getattr(stats, x) for x in spec.differentiable], again)
+        return stats
 
     def total(
         self, spec: LossSpec, reduction: Reduction, with_stats: bool = True
     ) -> tuple[Tensor, Stats]:
-        return engine.total(spec, reduction, with_stats)
+        loss, stats = engine.total(spec, reduction, with_stats)
+        again = functools.partial(_total_again, spec._replace(student=_NO_LOGITS), reduction)
+        note_results(spec.student, [loss], again)
+        return loss, stats
 
     def reduce(
         self,
@@ -246,6 +256,21 @@ class Tokens:
         if len(shape) > 2 and values.shape == (shape[0], *shape[2:]):
             message += " Classes go on the last axis; for [B, V, T], pass logits.movedim(1, -1)."
         return message
+
+
+def _exactly(spec: LossSpec, logits: LogitsSource) -> LossSpec:
+    """The same request of existing logits, with no sampling."""
+    token_inputs, options = spec.token_inputs._replace(uniform=None), Options(spec.options.backend)
+    return spec._replace(student=logits, options=options, token_inputs=token_inputs)
+
+
+def _statistics_again(spec: LossSpec, logits: LogitsSource) -> list[Tensor]:
+    stats = engine.statistics(_exactly(spec, logits))
+    return [getattr(stats, name) for name in spec.differentiable]
+
+
+def _total_again(spec: LossSpec, reduction: Reduction, logits: LogitsSource) -> list[Tensor]:
+    return [engine.total(_exactly(spec, logits), reduction)[0]]
 
 
 def _check_reduction(reduction: str, normalizer: float | Tensor | None) -> None:

@@ -19,6 +19,7 @@ Subclass = TypeVar("Subclass", bound=Tensor)
 HAS_OLD_COMPILER = torch.__version__ < "2.13"
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
+has_torch_function = torch._C._is_torch_function_enabled
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 collate_functions = default_collate_fn_map
 
@@ -64,7 +65,7 @@ def without_memory(
 
 def version(tensor: Tensor) -> int:
     """Counts the changes in place. A tensor made under `inference_mode` has no counter."""
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if Tensor.is_inference(tensor) else tensor._version
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
@@ -160,6 +161,15 @@ def never_compiled_alone(function: Function) -> Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def surely(condition: Any) -> bool:
+    """False if the compiler cannot know, as for the number of tokens that a mask keeps."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
 
 
 def name_of(function: Any) -> str:

@@ -60,16 +60,23 @@ def test_a_z_loss_of_the_models_own_is_fused():
     assert_same(step(hf.enable(model, lazy=False, strict=True), batch()), stock)
 
 
+def test_a_model_that_writes_into_its_logits_is_fused():
+    model, inputs = example("chameleon+image")
+    stock = step(model, inputs)
+    assert_same(step(hf.enable(model, strict=True), inputs), stock)
+
+
 def test_a_model_that_needs_its_logits_gets_them_and_warns_once():
-    (model, inputs), operation = example("chameleon+image"), "__setitem__"
+    model, inputs = example("chameleon+image")
+    model.lm_head.register_forward_hook(lambda *x: x[2].tril())
     stock = step(model, inputs)
     hf.enable(model, lazy=False)
     with our_warnings() as warnings:
         step(model, inputs)
         ours = step(model, inputs)
     assert len(warnings) == 1
-    assert operation in warnings[0]
+    assert "tril" in warnings[0]
     assert_same(ours, stock)
     assert ours[0].logits.allclose(stock[0].logits)
-    with pytest.raises(RuntimeError, match=operation):
+    with pytest.raises(RuntimeError, match="tril"):
         hf.enable(model, lazy=False, strict=True)(**inputs)

@@ -35,7 +35,8 @@ def test_the_logits_are_never_allocated():
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
-            self.size = max(self.size, result.numel() if torch.is_tensor(result) else 0)
+            if torch.is_tensor(result) and not result.is_meta:
+                self.size = max(self.size, result.numel())
             return result
 
     model, inputs = build("gemma2", vocab_size=4096), batch(rows=32, length=32)
@@ -272,7 +273,7 @@ class Identity(torch.autograd.Function):
         return gradient
 
 
-@pytest.mark.parametrize("change", [Identity.apply, torch.Tensor.bfloat16, torch.sin])
+@pytest.mark.parametrize("change", [Identity.apply, torch.Tensor.bfloat16, torch.sin, torch.tril])
 def test_the_head_is_called_once_whatever_its_hook_does(change):
     model, calls = hf.enable(build(), lazy=False), []
     model.lm_head.register_forward_hook(lambda *x: calls.append(1) or change(x[2]))
@@ -280,9 +281,9 @@ def test_the_head_is_called_once_whatever_its_hook_does(change):
         ours = step(model, batch())
     assert len(calls) == 1
     assert ours[0].loss.dtype == torch.float32
-    assert (ours[0].logits is None) == (not warnings) == (change is not torch.sin)
+    assert (ours[0].logits is None) == (not warnings) == (change is not torch.tril)
     stock = build()
-    if change is torch.sin:
+    if change in (torch.sin, torch.tril):
         stock.lm_head.register_forward_hook(lambda *x: change(x[2]))
     assert_same(ours, step(stock, batch()))
 

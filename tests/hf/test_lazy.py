@@ -79,17 +79,17 @@ FUSED = {
     "alias changed in place": changed_through_an_alias,
     "no_grad": measured_without_gradients,
     "our own loss": lambda z, y: tokenloss.cross_entropy(z, y, z_loss=0.1),
-}
-
-UNFUSED = {
     "two tanhs": lambda z, y: ce(z.tanh().tanh(), y),
     "negative scale": lambda z, y: ce(z.tanh() * -2, y),
     "rounded division": lambda z, y: ce(z + torch.div(z, 0.5, rounding_mode="floor"), y),
     "a tensor factor": lambda z, y: ce(z * ramp(VOCAB), y),
     "in a list": lambda z, y: ce(torch.cat([z, z], -1), y),
+    "view changed in place": changed_through_a_view,
+}
+
+UNFUSED = {
     "mixed-up classes": lambda z, y: ce(z.view(2, -1), y[:, -1]),
     "classes in the middle": lambda z, y: F.cross_entropy(z, y.new_ones(2, VOCAB)),
-    "view changed in place": changed_through_a_view,
     "no loss from the logits": lambda z, y: torch.ones((), requires_grad=True),
 }
 

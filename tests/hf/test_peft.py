@@ -129,7 +129,7 @@ def test_dora_on_the_head_runs_unfused_and_says_so():
     assert "Dora" in warnings[0]
 
 
-def test_a_batch_of_mixed_adapters_runs_unfused_and_says_so():
+def test_a_batch_of_mixed_adapters_is_fused():
     model, inputs = wrap(base(), **ON_HEAD).eval(), batch()
     inputs["adapter_names"] = ["default", "__base__"]
     expected = model(**inputs).loss
@@ -137,7 +137,7 @@ def test_a_batch_of_mixed_adapters_runs_unfused_and_says_so():
         torch.testing.assert_close(
             hf.enable(model, lazy=False, eval_logits=False)(**inputs).loss, expected
         )
-    assert len(warnings) == 1
+    assert not warnings
 
 
 @pytest.mark.filterwarnings("ignore:`lora_bias=True`")

@@ -33,11 +33,11 @@ def test_lazy_logits_that_are_computed_later_count_as_unfused():
     small[:, -1].materialize()
     assert hf.status(model) == hf.Status(2, 0, (), 40 * VOCAB * 4)
     with our_warnings() as warnings:
-        large.sort()
+        large.tril()
         large.sin()
     assert len(warnings) == 1
     assert hf.status(model) == hf.Status(
-        1, 1, ("the code uses sort on the logits",), 24 * VOCAB * 4
+        1, 1, ("the code uses tril on the logits",), 24 * VOCAB * 4
     )
 
 

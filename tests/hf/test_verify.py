@@ -45,19 +45,17 @@ def test_it_leaves_gradients_buffers_and_random_state():
 
 def test_it_reports_an_unfused_model_without_raising_or_warning():
     model, inputs = example("chameleon+image")
+    model.lm_head.register_forward_hook(lambda *x: x[2].tril())
     with our_warnings() as warnings:
         report = hf.verify(hf.enable(model, strict=True), inputs)
     assert not warnings
     assert not report.fused
-    assert "__setitem__" in report.reason
+    assert "tril" in report.reason
     assert report.grad_error < 1e-6
 
 
 def test_it_measures_a_wrong_loss(monkeypatch):
-    right = tokenloss.cross_entropy
-    monkeypatch.setattr(
-        tokenloss.operations.losses, "cross_entropy", lambda *x, **y: 1.25 * right(*x, **y)
-    )
+    monkeypatch.setattr(tokenloss.operations.losses, "_finished", lambda _, loss: 1.25 * loss)
     report = hf.verify(build(), batch())
     assert (report.loss_error, report.grad_error) == pytest.approx((0.25, 0.25), rel=1e-4)
 

@@ -7,10 +7,14 @@ import torch
 import torch.nn.functional as F
 
 import tokenloss
-from tokenloss.lazy.tensor import as_tensor
 
-# `linear` gives the plain object, and a lazy head gives the same logits as a tensor.
-FORMS = {"object": lambda logits: logits, "tensor": as_tensor}
+
+def as_object(logits):
+    return tokenloss.Logits(logits._memory, logits._layout)
+
+
+# Lazy logits are a tensor, except those that leave a graph that was compiled with `fullgraph=True`.
+FORMS = {"object": as_object, "tensor": lambda logits: logits}
 
 
 @contextlib.contextmanager
@@ -136,6 +140,7 @@ IDIOMS = {
     ],
     "a 0-d temperature": lambda z, y: logprobs(torch.tensor(1.3) * z, y),
     "per-class vector": lambda z, y: logprobs(ramp(z, z.shape[-1], -3, 3) + z * 2, y),
+    "masked tokens": lambda z, y: (lambda keep: F.cross_entropy(z[keep] / 2, y[keep]))(some(y)),
     "cross-entropy": lambda z, y: ce(z, ignoring(y)),
     "cross-entropy, per token": lambda z, y: ce(z, ignoring(y), reduction="none"),
     "cross-entropy of [B, V, T]": lambda z, y: [

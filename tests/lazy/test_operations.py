@@ -45,10 +45,7 @@ def test_each_idiom(name, form):
     check_closely(IDIOMS[name], make(HERE, bias=True, rank=3, scale=1.5, vocab_size=290), form)
 
 
-NEEDS_A_LINEAR_HEAD = ("softcap", "temperature after a softcap", "per-class vector", "in place")
-
-
-@pytest.mark.parametrize("name", [x for x in IDIOMS if x not in NEEDS_A_LINEAR_HEAD])
+@pytest.mark.parametrize("name", IDIOMS)
 @pytest.mark.parametrize("source", ["linear", "dense"])
 def test_each_idiom_behind_a_softcap(name, source):
     check_closely(IDIOMS[name], make(HERE, source, softcap=9.0))
@@ -90,6 +87,7 @@ def test_tokens_that_are_never_read_leave_no_trace(place, read):
     problem = make(place)
     keep, hidden = idioms.some(problem.target), problem.tensors["hidden"]
     dirty = problem.replace(hidden=hidden.where(keep[..., None], torch.nan))
+    dirty = dirty.replace(weight=problem.tensors["weight"])  # so that both are a head's first call
     results = [run(lambda z, y: read(z[keep], y[keep]), x, x.target) for x in (dirty, problem)]
     reference.assert_identical(*results)
 
@@ -99,7 +97,7 @@ def test_nansum_leaves_out_only_the_class_that_is_nan():
     weight = problem.tensors["weight"].detach().clone()
     weight[5] = torch.nan
     problem = problem.replace(weight=weight)
-    with pytest.warns(UserWarning, match="nansum"):
+    with staying_lazy():
         found = problem.lazy().nansum(-1)
     torch.testing.assert_close(found, problem.lazy().materialize().nansum(-1))
     assert found.all()
@@ -141,6 +139,7 @@ def test_attributes(form):
         assert attributes(lazy) == attributes(real)
         assert "shape=(3, 11, 301)" in f"{lazy!r}"
     assert isinstance(lazy, tokenloss.Logits)
+    assert (lazy[:, 1:].stride(), lazy[:, 1:].is_contiguous()) == (real[:, 1:].stride(), False)
     assert isinstance(lazy, torch.Tensor) == (form == "tensor")
 
 
@@ -169,6 +168,51 @@ def test_an_index_outside_the_vocabulary(bad):
             idioms.logprobs(problem.lazy(), index)
     else:
         assert idioms.logprobs(problem.lazy(), index)[:, 0].isnan().all()
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_cross_entropy_refuses_bad_arguments_whoever_read_before(is_first):
+    problem = make(HERE)
+    z, target = problem.lazy()[0], problem.target[0]
+    if not is_first:
+        z.logsumexp(-1)
+    with pytest.raises(ValueError, match="label_smoothing"):
+        F.cross_entropy(z, target, label_smoothing=2)
+    with pytest.raises(TypeError, match="integer class ids"):
+        F.cross_entropy(z, target > 5)
+
+
+def test_a_logit_of_inf():
+    bias = torch.zeros(301, device=HERE.device).index_fill(
+        0, torch.tensor(7).to(HERE.device), math.inf
+    )
+    assert (make(HERE).lazy() + bias).logsumexp(-1).isposinf().all()
+
+
+@pytest.mark.parametrize("reader", ["plain code", "a tokenloss function"])
+def test_an_fp16_head_takes_a_factor_that_fp16_cannot_hold(reader):
+    problem = make(HERE, dtype=torch.float16)
+    z = problem.lazy().float() / torch.tensor(1e-5)
+    with staying_lazy():
+        stats = tokenloss.token_stats(z, stats=["argmax"]) if reader != "plain code" else None
+        best, total = (stats.argmax, stats.logsumexp) if stats else (z.argmax(-1), z.logsumexp(-1))
+    exact = problem.replace(**{x: y.double() for x, y in problem.tensors.items()}).full() / 1e-5
+    torch.testing.assert_close(total.double(), exact.logsumexp(-1), rtol=1e-3, atol=0)
+    torch.testing.assert_close(
+        exact.gather(-1, best[..., None])[..., 0], exact.amax(-1), rtol=1e-3, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(torch.bfloat16, 100.0), (torch.float16, -1e9)], ids=str
+)
+def test_a_wide_bias_keeps_its_digits(dtype, size):
+    problem = make(HERE, dtype=dtype)
+    bias = problem.uniform(shape=(301,)) + size * (torch.arange(301, device=HERE.device) % 2)
+    z, expected = problem.lazy().float() + bias, problem.full() + bias
+    torch.testing.assert_close(z.materialize(), expected)
+    assert idioms.entropy(z.materialize()).isfinite().all()
+    torch.testing.assert_close(z.amin(-1), expected.amin(-1), rtol=1e-2, atol=0.1)
 
 
 def test_nothing_to_learn_from():
@@ -201,4 +245,4 @@ def test_padding_as_accelerate_does_it():
     with staying_lazy():
         assert torch.equal(padded(lazy).argmax(-1), padded(real).argmax(-1))
     with pytest.warns(UserWarning, match="tokenloss"):
-        torch.testing.assert_close(padded(lazy).sin(), padded(real).sin())
+        torch.testing.assert_close(padded(lazy).tril(), padded(real).tril())

@@ -73,62 +73,78 @@ def both_sides_learn(z, y):
     return F.kl_div(z.log_softmax(-1), (z / 2).softmax(-1), reduction="sum")
 
 
-UNFUSED = {
-    "sin": lambda z, y: z.sin(),
-    "cat": lambda z, y: torch.cat([z, z * 2]),
-    "softmax": lambda z, y: z.softmax(1).gather(-1, y[..., None]),
-    "logsumexp": lambda z, y: z.logsumexp(0),
-    "__mul__": lambda z, y: (z.softmax(-1).detach() * z).sum(-1),
-    "mul": lambda z, y: torch.mul(z[:, 1:].softmax(-1), z[:, :-1].log_softmax(-1)).sum(-1),
-    "multiply": lambda z, y: (z / 2).softmax(-1).multiply(z).sum(-1),
-    "abs": lambda z, y: (z.softmax(-1) * z.log_softmax(-1))[1:].abs(),
-    "__neg__": lambda z, y: logprobs(-z, y),
-    "__getitem__": lambda z, y: z.log_softmax(-1)[..., :9].sum(-1),
-    "view": lambda z, y: z.view(3, -1).logsumexp(-1),
+def flattened(z, y):
+    return z.view(3, -1).logsumexp(-1)
+
+
+FUSED = {
+    "sin": lambda z, y: z.sin().sum(-1),
+    "cat": lambda z, y: torch.cat([z, z * 2]).logsumexp(-1),
+    "logsumexp over tokens": lambda z, y: z.logsumexp(1),
+    "detached weights": lambda z, y: (z.softmax(-1).detach() * z).sum(-1),
+    "other tokens": lambda z, y: torch.mul(z[:, 1:].softmax(-1), z[:, :-1].log_softmax(-1)).sum(-1),
+    "another temperature": lambda z, y: (z / 2).softmax(-1).multiply(z).sum(-1),
+    "abs": lambda z, y: (z.softmax(-1) * z.log_softmax(-1))[1:].abs().mean(),
+    "negated": lambda z, y: logprobs(-z, y),
+    "some logprobs": lambda z, y: z.log_softmax(-1)[..., :9].sum(-1),
     "mT": lambda z, y: z.mT.sum(-1),
-    "kl_div": both_sides_learn,
-    "__setitem__": assigned,
-    "div_": changed_without_gradients,
-    "a tokenloss function": lambda z, y: tokenloss.token_stats(z.log_softmax(-1), y).logprob,
-    "a change in place": changed_under_an_earlier_view,
-    "a change in": changed_through_a_later_view,
-    "change in place": changed_through_detach,
-    "in place": factor_changed_afterwards,
+    "both sides learn": both_sides_learn,
+    "assigned": assigned,
+    "changed without gradients": changed_without_gradients,
+    "changed under an earlier view": changed_under_an_earlier_view,
+    "changed through a later view": changed_through_a_later_view,
+    "changed through detach": changed_through_detach,
+    "factor changed afterwards": factor_changed_afterwards,
 }
+UNFUSED = {
+    "softmax": lambda z, y: z.softmax(1).gather(-1, y[..., None]),
+    "cumsum": lambda z, y: z.cumsum(1).sum(-1),
+    "logsumexp": flattened,
+    "tril_": lambda z, y: logprobs(z.tril_(), y),
+    "indexing": lambda z, y: z[z > 3],
+    "dropout": lambda z, y: F.dropout(z, 0.0).sum(-1),
+    "matmul": lambda z, y: z @ z.mT,
+    "a tokenloss function": lambda z, y: tokenloss.token_stats(z.sin(), y).logprob,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", FUSED)
+def test_code_with_no_kernel_is_fused(name, form):
+    assert not compare(FUSED[name], form)
 
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("operation", UNFUSED)
 def test_other_operations_warn_once_and_name_themselves(operation, form):
     (warning,) = compare(UNFUSED[operation], form)
-    assert operation in warning
+    assert f"uses {operation}" in warning
     assert "materialize()" in warning
 
 
 def test_a_mask_after_a_softcap_is_no_temperature():
-    masked = compare(lambda z, y: logprobs(z * idioms.some(y)[..., None], y), softcap=5.0)
-    assert len(masked) == 1
+    assert not compare(lambda z, y: logprobs(z * idioms.some(y)[..., None], y), softcap=5.0)
 
 
 def test_fused_and_real_readers_add_up():
-    assert len(compare(lambda z, y: logprobs(z, y).sum() + z.sin().mean() + ce(z, y))) == 1
+    assert len(compare(lambda z, y: logprobs(z, y).sum() + z.tril().mean() + ce(z, y))) == 1
 
 
 def test_the_warning_points_at_the_callers_line():
-    with pytest.warns(UserWarning, match="sin") as caught:
-        torch.sin(make(HERE).lazy())
+    with pytest.warns(UserWarning, match="tril") as caught:
+        torch.tril(make(HERE).lazy())
     assert caught[0].filename == __file__
 
 
 def test_a_strict_head_raises_and_another_warns_once():
     hidden = torch.ones(2, 4)
-    with pytest.raises(RuntimeError, match=r"uses sort on the logits.*strict=False"):
-        tokenloss.Head(4, 9, lazy=True, strict=True)(hidden).sort()
+    with pytest.raises(RuntimeError, match=r"uses tril on the logits.*strict=False"):
+        tokenloss.Head(4, 9, lazy=True, strict=True)(hidden).tril()
     head = tokenloss.Head.from_linear(torch.nn.Linear(4, 9), lazy=True)
-    with pytest.warns(UserWarning, match="sort"):
-        head(hidden).sort()
+    with pytest.warns(UserWarning, match="tril"):
+        head(hidden).tril()
     with staying_lazy():
-        head(hidden).sort()
+        head(hidden).tril()
         torch.testing.assert_close(
             head(hidden).materialize(), F.linear(hidden, head.weight, head.bias)
         )
@@ -153,7 +169,7 @@ def test_a_kernel_gets_no_address(form):
 @pytest.mark.filterwarnings("ignore:tokenloss")
 def test_existing_logits_are_never_changed():
     logits = torch.ones(2, 5)
-    tokenloss.dense(logits).mul_(2).sin_()
+    tokenloss.dense(logits).mul_(2).tril_()
     assert (logits == 1).all()
 
 
@@ -181,7 +197,7 @@ def test_an_identity_function_stays_fused_and_runs(same):
     ran = []
     identity = function_of(lambda _, z: same(z), lambda _, x: ran.append(True) or x)
     assert not compare(lambda z, y: idioms.row_by_row(identity(z / 2), y))
-    assert len(compare(lambda z, y: identity(z / 2).sin())) == 1
+    assert len(compare(lambda z, y: identity(z / 2).tril())) == 1
     assert len(ran) == 4
 
 
@@ -209,35 +225,138 @@ def test_a_function_that_computes_a_whole_gradient():
     assert len(compare(lambda z, y: logsumexp(z[:, 1:] / 2) + logprobs(z, y)[:, 1:])) == 1
 
 
-def test_a_function_or_hook_that_reads_the_gradient_is_told_what_to_write():
-    def hooked(z, y):
-        z.register_hook(lambda gradient: gradient.clamp(-1, 1))
-        return logprobs(z, y)
+def hooked(z, y):
+    z.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return logprobs(z, y) + z.sin().mean(-1, keepdim=True)
 
-    reverse = function_of(lambda _, z: z, lambda _, gradient: -gradient)
-    for function in hooked, lambda z, y: logprobs(reverse(z), y):
-        with pytest.raises(RuntimeError, match=r"never computed.*materialize\(\)"):
-            compare(function)
+
+def reversed_gradient(z, y):
+    return logprobs(function_of(lambda _, z: z, lambda _, gradient: -gradient)(z / 2), y)
+
+
+@pytest.mark.parametrize("options", [{}, {"softcap": 9.0}], ids=str)
+@pytest.mark.parametrize("function", [hooked, reversed_gradient])
+def test_a_function_or_hook_may_read_and_replace_the_gradient(function, options):
+    (warning,) = compare(function, **options)
+    assert "the gradient" in warning
+
+
+LOSSES = {
+    "F.cross_entropy": ce,
+    "cross_entropy": tokenloss.cross_entropy,
+    "logprobs": lambda z, y: tokenloss.logprobs(z[:, 1:] / 2, y[:, 1:]).square().sum(),
+    "kl_divergence": lambda z, y: tokenloss.kl_divergence(z, idioms.teacher_of(z)),
+    "plain code": lambda z, y: (logprobs(z / 2, y)[..., 0] * idioms.entropy(z)).sum(),
+    "real logits": lambda z, y: ce(z, y) + z.tril().sum(),
+}
 
 
 @pytest.mark.filterwarnings("ignore:tokenloss")
-@pytest.mark.parametrize("change", [torch.Tensor.div_, lambda z, x: z.sub_(x)])
-def test_a_function_refuses_logits_that_were_changed_in_place(change):
-    total = function_of(lambda _, z: z.sum(-1), None)
-    logits = FORMS["tensor"](make(HERE).lazy())
-    logits.div_(2) if change is torch.Tensor.div_ else change(logits, 2)
-    with pytest.raises(RuntimeError, match="changed in place"):
-        total(logits)
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize("way", ["grad", "retained before", "retained after"])
+def test_the_gradient_of_the_logits_includes_every_reader(name, way):
+    problem = make(HERE, dtype=torch.float64, scale=1.5)
+
+    def gradient(z):
+        if way == "retained before":
+            z.retain_grad()
+        loss = LOSSES[name](z, problem.target) + 1e-3 * z.square().mean()
+        if way == "grad":
+            return torch.autograd.grad(loss, z)[0]
+        if way == "retained after":
+            z.retain_grad()
+        loss.backward()
+        return z.grad
+
+    torch.testing.assert_close(gradient(problem.lazy()), gradient(problem.full()))
+
+
+def test_a_gradient_that_cannot_be_had_is_refused():
+    log_p = make(HERE).lazy().log_softmax(-1)
+    with pytest.raises(RuntimeError, match=r"never computed.*materialize\(\)"):
+        torch.autograd.grad(log_p.sum(), log_p)
+
+
+@pytest.mark.filterwarnings("ignore:tokenloss", "ignore:`torch.jit.script`")
+@pytest.mark.parametrize("through", ["TorchScript", "a Function"])
+def test_code_outside_python_sees_a_change_in_place(through):
+    def total(z):
+        return (z * z).sum(-1)
+
+    square = function_of(
+        lambda _, z: total(z), lambda ctx, x: 2 * ctx.saved_tensors[0] * x[..., None]
+    )
+    function = torch.jit.script(total) if through == "TorchScript" else square
+    compare(lambda z, y: function(z.div_(2)))
+    logits = make(HERE).lazy()
+    earlier = logits[1:]
+    logits.div_(2)
+    with pytest.raises(RuntimeError, match=r"changed in place|TorchScript interpreter"):
+        function(earlier)
 
 
 def test_a_function_refuses_the_plain_object():
-    with pytest.raises(RuntimeError, match=r"not a tensor.*materialize\(\)"):
+    with pytest.raises(RuntimeError, match=r"not a tensor.*clone\(\)"):
         checkpoint(
             lambda z, _: z.logsumexp(-1),
-            make(HERE).lazy(),
+            FORMS["object"](make(HERE).lazy()),
             torch.ones(1).requires_grad_(),
             use_reentrant=True,
         )
+
+
+@pytest.mark.filterwarnings("ignore:tokenloss")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_may_return_lazy_logits(reentrant):
+    problem = make(HERE, dtype=torch.float64)
+    leaves = list(problem.tensors.values())
+    expected = torch.autograd.grad(ce(F.linear(*leaves), problem.target), leaves)
+    logits = checkpoint(
+        lambda x: tokenloss.linear(x, leaves[1]), leaves[0], use_reentrant=reentrant
+    )
+    ce(logits, problem.target).backward()
+    torch.testing.assert_close(tuple(x.grad for x in leaves), expected)
+
+
+def unchanged_without_gradients(z):
+    with torch.no_grad():
+        return z.contiguous().to(z.dtype)
+
+
+def divided_many_times(z):
+    for _ in range(1100):
+        z.mul_(1.0001)
+    return z
+
+
+def bent_many_times(z):
+    for _ in range(1100):
+        z = z + 0.001
+    return z
+
+
+def data_assigned(z):
+    z.data = z.data * 2
+    return z
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-tuple")
+@pytest.mark.parametrize(
+    "change",
+    [
+        torch.as_tensor,
+        unchanged_without_gradients,
+        divided_many_times,
+        bent_many_times,
+        data_assigned,
+        lambda z: z + z.data,
+        lambda z: z.transpose_(0, 1).view_as(z) * z.shape[0],
+        lambda z: z[[[0, 1], [1, 2]]],
+        lambda z: torch.take_along_dim(z, torch.full((3, 11, 1), -1, device=z.device), -1),
+    ],
+)
+def test_corners_of_the_tensor_interface(change):
+    compare(lambda z, y: change(z).logsumexp(-1))
 
 
 @pytest.mark.parametrize(
@@ -254,7 +373,7 @@ def test_activation_checkpointing(loss, form, reentrant):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_real_logits_under_activation_checkpointing(reentrant):
     def checkpointed(z, y):
-        return checkpoint(lambda z: z.sin().sum(-1), z, use_reentrant=reentrant)
+        return checkpoint(lambda z: z.tril().sum(-1), z, use_reentrant=reentrant)
 
     assert len(compare(checkpointed, softcap=5.0)) == 1
 
@@ -262,6 +381,22 @@ def test_real_logits_under_activation_checkpointing(reentrant):
 def test_anomaly_detection():
     with torch.autograd.set_detect_anomaly(True):
         assert not compare(idioms.row_by_row)
+
+
+@pytest.mark.parametrize("function", [torch.sin, torch.tril])
+def test_second_derivatives_of_code_with_no_kernel(function):
+    def penalty(z, y, hidden):
+        return torch.autograd.grad(function(z).square().sum(), hidden, create_graph=True)[0]
+
+    problem = make(HERE, dtype=torch.float64)
+    leaves = list(problem.tensors.values())
+    with pytest.warns(UserWarning, match="tokenloss"):
+        found = penalty(problem.lazy(), None, leaves[0])
+    pair = (
+        torch.autograd.grad(x.square().sum(), leaves)
+        for x in (found, penalty(problem.full(), None, leaves[0]))
+    )
+    torch.testing.assert_close(*pair)
 
 
 def test_second_derivatives_are_refused():
@@ -292,7 +427,7 @@ def log_ratio_then(function):
     ids=["alone", "detached", "detached weights", "other tokens", "scaled", "two students"],
 )
 def test_a_log_ratio_that_makes_no_kl(function):
-    assert len(compare(log_ratio_then(function))) >= 1
+    assert not compare(log_ratio_then(function))
 
 
 # Fused results beside the real logits
@@ -321,7 +456,7 @@ def test_gathered_logits_equal_the_real_ones_in_every_view():
     expected = picked.detach().clone()
     picked.detach().zero_()
     z *= 2
-    assert torch.equal(z.abs()[:, 1:].gather(-1, index), 2 * expected.abs())
+    assert torch.equal(z.tril(301)[:, 1:].abs().gather(-1, index), 2 * expected.abs())
 
 
 @pytest.mark.filterwarnings("ignore:tokenloss")
@@ -338,50 +473,38 @@ def test_a_softmax_is_refused_where_logits_belong():
         tokenloss.kl_divergence(z, z.detach().softmax(-1))
 
 
-# Weights that change
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("change", [lambda z: z, lambda z: z.log_softmax(-1), torch.sin])
+def test_a_target_never_outranks_itself(dtype, change):
+    problem = make(HERE, dtype=dtype, kind="negative", tokens=(16, 4), width=256)
+    with staying_lazy():
+        z = change(problem.lazy().float())
+        own = z.gather(-1, problem.target[..., None])
+        assert (z == own).any(-1).all()
+        assert torch.equal(
+            (z / 0.7 >= own / 0.7).sum(-1) > (z / 0.7 > own / 0.7).sum(-1),
+            own[..., 0] == own[..., 0],
+        )
 
 
-@pytest.mark.skipif(HERE.device == "cuda", reason="a failed assert would end the GPU's context")
-@pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize(
-    "change",
-    [lambda weight: weight.data.mul_(0.9), lambda weight: setattr(weight, "data", weight * 0.9)],
-    ids=["in place", "replaced"],
-)
-def test_logits_are_stale_after_a_change_through_data(change, frozen):
-    head = tokenloss.Head(8, 50, lazy=True).requires_grad_(not frozen)
-    logits = head(torch.randn(6, 8))
-    change(head.weight)
-    with pytest.raises(RuntimeError, match="stale: weight"):
-        logits.logsumexp(-1)
+@pytest.mark.parametrize("batch", [1, 5])
+@pytest.mark.parametrize("length", [1, 2, 40])
+def test_sampling_from_the_last_token_needs_no_materialize(batch, length):
+    head = tokenloss.Head(8, 50, lazy=True, strict=True, device=HERE.device)
+    hidden = torch.randn(batch, length, 8, device=HERE.device)
 
+    def draw(logits):
+        torch.manual_seed(0)
+        last = logits[:, -1] / 0.7
+        last[last < last.topk(5).values[:, -1:]] = -torch.inf
+        return torch.multinomial(last.softmax(-1), 1), torch.distributions.Categorical(
+            logits=last
+        ).sample()
 
-@pytest.mark.filterwarnings("ignore:tokenloss")
-@pytest.mark.parametrize("fused", [False, True])
-def test_logits_are_stale_after_an_optimisers_step(fused):
-    head = tokenloss.Head(8, 50, lazy=True, device=HERE.device)
-    optimizer = torch.optim.AdamW(head.parameters(), fused=fused)
-    hidden = torch.randn(6, 8, device=HERE.device)
     with torch.no_grad():
-        old = head(hidden)
-    logits = head(hidden)
-    before = logits.logsumexp(-1)
-    before.sum().backward()
-    assert old.argmax(-1).shape == (6,)  # A backward alone changes nothing.
-    optimizer.step()
-    assert torch.equal(logits.logsumexp(-1), before)  # It was measured before the step.
-    for use in torch.sin, lambda z: (z / 2).argmax(-1), lambda z: z[:, 3], tokenloss.sample:
-        with pytest.raises(RuntimeError, match="stale: weight"):
-            use(old)
-
-
-def test_a_change_before_backward_is_refused():
-    problem = make(HERE)
-    loss = logprobs(problem.lazy(), problem.target).sum()
-    with torch.no_grad():
-        problem.tensors["weight"].mul_(2)
-    with pytest.raises(RuntimeError, match="changed in place"):
-        loss.backward()
+        torch.testing.assert_close(draw(head(hidden)), draw(F.linear(hidden, head.weight)))
+        with pytest.raises(RuntimeError, match="tril"):
+            head(hidden).tril()
 
 
 def test_options_that_need_a_pass_for_each_reader():

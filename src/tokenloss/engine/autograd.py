@@ -21,7 +21,7 @@ from tokenloss.engine.plain import gradient_with_graph, refuse_second_order
 from tokenloss.engine.plan import backend_for
 from tokenloss.engine.saved import Gradients, Saved, shaped_like
 from tokenloss.engine.spec import LossSpec, NeedsGrad, Reduction, mapped, take
-from tokenloss.torch_compat import has_saved_tensor_hooks, is_in_forward_mode
+from tokenloss.torch_compat import has_saved_tensor_hooks, is_in_forward_mode, never_compiled_alone
 
 _State = tuple[LossSpec, NeedsGrad, Saved, Stats, Node | None]
 
@@ -90,6 +90,7 @@ class _Statistics(torch.autograd.Function):
         return tuple([x.clone() for x in columns] if stats is saved.stats else columns)
 
     @staticmethod
+    @never_compiled_alone
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple:
         record, tensors = ctx.record, ctx.saved_tensors
         spec, saved, _ = record.restore(tensors)
@@ -114,6 +115,7 @@ class _Total(torch.autograd.Function):
         return value.detach()
 
     @staticmethod
+    @never_compiled_alone
     def backward(ctx: Any, upstream: Tensor) -> tuple:
         refuse_second_order()
         record, tensors = ctx.record, ctx.saved_tensors

@@ -21,7 +21,7 @@ from tokenloss.engine.packing import pack, put_back, set_aside, unpack
 from tokenloss.engine.passes import on_device
 from tokenloss.engine.saved import Gradients, shaped_like
 from tokenloss.engine.spec import NeedsGrad, Options
-from tokenloss.torch_compat import call_eagerly, uncompiled
+from tokenloss.torch_compat import call_eagerly, never_compiled_alone, uncompiled
 
 # A loss over a support holds up to this many numbers for each listed class, and for each token: the
 # ids and their order, the logits at each step, and the temporaries of their softmax.
@@ -154,6 +154,7 @@ class _Listed(torch.autograd.Function):
         return call.forward()
 
     @staticmethod
+    @never_compiled_alone
     def backward(ctx: Any, grads: Tensor) -> tuple:
         _refuse_second_order()
         call = put_back(ctx.layout, iter(ctx.saved_tensors))

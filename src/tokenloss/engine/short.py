@@ -24,7 +24,7 @@ from tokenloss.engine.sampled import draw_uniform
 from tokenloss.engine.saved import empty_samples, shaped_like
 from tokenloss.engine.sparse_grad import SparseGradient
 from tokenloss.engine.spec import LossSpec, Options
-from tokenloss.torch_compat import backward_retains_graph
+from tokenloss.torch_compat import backward_retains_graph, never_compiled_alone
 
 
 def loss(
@@ -152,6 +152,7 @@ class _HeadLoss(torch.autograd.Function):
         return value
 
     @staticmethod
+    @never_compiled_alone
     def backward(ctx: Any, upstream: Tensor) -> tuple:
         refuse_second_order()
         (weight, *kept), into = ctx.saved_tensors, grad_to_add_into(ctx.call.leaf_node)
@@ -178,6 +179,7 @@ class _FrozenHeadLoss(torch.autograd.Function):
         return value
 
     @staticmethod
+    @never_compiled_alone
     def backward(ctx: Any, upstream: Tensor) -> tuple:
         refuse_second_order()
         return None, ctx.saved_tensors[0] * upstream
@@ -202,6 +204,7 @@ class _SampledLoss(torch.autograd.Function):
         return value
 
     @staticmethod
+    @never_compiled_alone
     def backward(ctx: Any, upstream: Tensor) -> tuple:
         refuse_second_order()
         (inputs, weight, staged, table, *samples), call = ctx.saved_tensors, ctx.call
@@ -237,6 +240,7 @@ class _DenseLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
+    @never_compiled_alone
     def backward(ctx: Any, upstream: Tensor) -> tuple:
         refuse_second_order()
         logits, gradient, live, target, dlogprob = ctx.saved_tensors

@@ -99,9 +99,7 @@ class Call(Observer):
         if self.layers and self.size is None and self.reason is None:
             self.give_up("the model does not call its head", OR_DISABLE)
         if self.layers:
-            output = replace(
-                output, Logits, lambda logits: logits._call(Call._returned, self, logits)
-            )
+            output = replace(output, Logits, self._returned)
         if self._is_running:
             self.count()
         return output
@@ -165,7 +163,7 @@ class Call(Observer):
             return None
         if self.reason is None:
             self.give_up("the model computes no loss from the logits", f"Use {_USE_LAZY}.")
-        return logits._current()._replay()
+        return logits._real(None)
 
 
 def call_using(layer: nn.Module) -> Call | None:

@@ -90,7 +90,7 @@ class _FusedLoss(_Chunked):
                 hidden = hidden.view_as(hidden)
                 hidden.register_hook(lambda gradient: gradient / group.size())
         logits = linear(hidden, weight, bias, memory_budget=self.memory_budget, **split)
-        logits._root.observer = Observer(strict=True)
+        logits._root.observer, logits._root.is_output = Observer(strict=True), True
         return as_tensor(logits)  # FSDP looks for a tensor in the head's output.
 
     @staticmethod

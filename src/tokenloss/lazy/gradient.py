@@ -1,44 +1,71 @@
-"""How gradients travel from the readers of lazy logits to the head's operands.
+"""How gradients travel from the readers of lazy logits to the heads' operands.
 
 DDP, FSDP and DeepSpeed hook into the graph at the logits, so backward has to pass through them. The
 real gradient would be as large as the logits. A `Pending` tensor travels in its place, and lists
-what each reader found. The root's node turns that list into the operands' gradients.
+what each reader found. A root's node turns that list into the gradients of its operands.
 
 A link is a tensor without memory that stands for some logits in the graph.
 """
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from tokenloss import torch_compat
 from tokenloss.backends.protocol import LogitsSource, filled
-from tokenloss.engine.accumulation import grad_to_add_into, leaf_node
+from tokenloss.engine.accumulation import grad_to_add_into, leaf_node, stand_in_for
+from tokenloss.engine.fingerprint import Watch
 from tokenloss.engine.plain import refuse_second_order
-from tokenloss.engine.saved import Gradients
-from tokenloss.engine.shared import Read
-from tokenloss.lazy.root import Root
-from tokenloss.lazy.staleness import Watch
-from tokenloss.lazy.view import Transform, View
+from tokenloss.lazy import shared, strips
+from tokenloss.lazy.nodes import Leaf, Node, Operand, Port, leaves, step
+from tokenloss.lazy.positions import run
+from tokenloss.lazy.root import Root, private_root
+from tokenloss.lazy.shared import Read
+from tokenloss.lazy.strips import Gradients, Job
+from tokenloss.lazy.trees import replace
+from tokenloss.lazy.whole import differentiate_whole
 
 aten = torch.ops.aten
 COPIES = (aten.alias, aten.clone, aten.detach, aten.view, aten._to_copy)
 """The operators with which autograd passes a tensor on. A view counts if it keeps the shape."""
 
+Links = dict[Port, Tensor]
+"""For each port, the link that leads to it."""
+
+Work = Read | Job
+
+
+class OwnPass(NamedTuple):
+    """What losses found that made a pass of their own."""
+
+    gradients: Gradients
+    jobs: tuple[Callable[[], Job] | None, ...]  # for each loss, a job that would give the same
+
 
 class Parts(NamedTuple):
     """The parts of a gradient, which add up to the whole."""
 
-    operands: Gradients = (None,) * 5  # from losses that made a pass of their own
-    reads: tuple[tuple[Transform, Read], ...] = ()
-    dense: tuple[tuple[View | None, Tensor], ...] = ()  # None until the view's own node is reached
+    work: Any = None  # a list of (port, work) or, so that adding is quick, a pair of such trees
+    own: dict[Port, OwnPass] = {}  # noqa: RUF012
+    real: Tensor | None = None  # until it reaches the logits that it belongs to
 
     def plus(self, other: "Parts") -> "Parts":
-        operands = _add(self.operands, other.operands)
-        return Parts(operands, self.reads + other.reads, self.dense + other.dense)
+        own = self.own | other.own
+        for port in self.own.keys() & other.own.keys():
+            first, second = self.own[port], other.own[port]
+            own[port] = OwnPass(_add(first.gradients, second.gradients), first.jobs + second.jobs)
+        return Parts((self.work, other.work), own, _add((self.real,), (other.real,))[0])
+
+    def items(self) -> Iterator[tuple[Port, Work]]:
+        waiting = [self.work]
+        while waiting:
+            if isinstance(tree := waiting.pop(), list):
+                yield from tree
+            elif tree is not None:
+                waiting += reversed(tree)
 
 
 class Spec(NamedTuple):
@@ -47,20 +74,21 @@ class Spec(NamedTuple):
     device: torch.device
 
     @staticmethod
-    def of(like: Tensor | View) -> "Spec":
+    def of(like: Any) -> "Spec":
         return Spec(like.shape, like.dtype, like.device)
 
 
 class Pending(Tensor):
-    """A gradient of lazy logits that has not been computed."""
+    """A gradient of lazy logits that has not been computed. `compute` may know how to."""
 
     parts: Parts
+    compute: Callable[[Parts], Tensor] | None
     __torch_function__ = torch_compat.no_torch_function
 
     @staticmethod
-    def make(spec: Spec, parts: Parts) -> "Pending":
+    def make(spec: Spec, parts: Parts = Parts(), compute: Any = None) -> "Pending":  # noqa: B008
         pending = torch_compat.without_memory(Pending, *spec)
-        pending.parts = parts
+        pending.parts, pending.compute = parts, compute
         return pending
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -72,7 +100,7 @@ class Pending(Tensor):
     ) -> Any:
         first, packet, kwargs = args[0], operator.overloadpacket, kwargs or {}
         if packet in (aten.add, aten.add_) and not kwargs and _are_alike(*args):
-            parts = _parts(first).plus(_parts(args[1]))
+            parts = parts_of(first).plus(parts_of(args[1]))
             if packet is aten.add:
                 return Pending.make(Spec.of(first), parts)
             if isinstance(first, Pending):
@@ -80,14 +108,24 @@ class Pending(Tensor):
                 return first
         if is_copy(operator, args):
             dtype, device = kwargs.get("dtype", first.dtype), kwargs.get("device", first.device)
-            return Pending.make(Spec(first.shape, dtype, device), first.parts)
+            return Pending.make(Spec(first.shape, dtype, device), first.parts, first.compute)
         if packet is aten.isnan:  # for anomaly detection, which checks the operands' gradients too
             return torch.zeros((), dtype=torch.bool, device=first.device)
-        raise RuntimeError(
-            f"The gradient of lazy logits is never computed, but {packet.__name__} needs it. To "
-            "read or change it in a hook or an autograd.Function, use logits.materialize() in "
-            "place of the logits."
-        )
+
+        def real(pending: Pending) -> Tensor:
+            if pending.compute is None or torch_compat.mutates(operator):
+                raise unavailable(packet.__name__)
+            return pending.compute(pending.parts).to(pending.device, pending.dtype)
+
+        args, kwargs = replace((args, kwargs), Pending, real)
+        return operator(*args, **kwargs)
+
+
+def unavailable(use: str) -> RuntimeError:
+    return RuntimeError(
+        f"The gradient of these lazy logits is never computed, but {use} needs it. To read or "
+        "change it, use logits.materialize() in place of the logits."
+    )
 
 
 def is_copy(operator: Any, args: Sequence[Any]) -> bool:
@@ -95,26 +133,62 @@ def is_copy(operator: Any, args: Sequence[Any]) -> bool:
     return packet in COPIES and (packet is not aten.view or args[1] == list(args[0].shape))
 
 
-def root_link(root: Root) -> Tensor:
+def parts_of(gradient: Tensor) -> Parts:
+    return gradient.parts if isinstance(gradient, Pending) else Parts(real=gradient)
+
+
+def as_job(work: Work) -> Job:
+    if isinstance(work, Job):
+        return work
+    grad, args = filled(work.grad), [work.formula, work.name]
+    if work.ids is not None:
+        args.append(Operand(private_root(work.ids), run(len(grad)), None))
+    return Job(step(work.kernel, *args, classes=1, name="kernel"), grad.dtype, None, (grad,))
+
+
+# Forward: each function gives its result a place in the graph.
+
+
+def root_link(root: Root, result: Tensor) -> Tensor:
     with torch_compat.recording():
-        return _RootNode.apply(root, *root.source.leaves)
+        return _RootNode.apply(root, [result], *root.source.leaves)
 
 
-def follow(link: Tensor, view: View, result: Tensor | None = None) -> Tensor:
-    """Gives `result`, or a new link, the history of `view`, which was made from `link`."""
-    result = Pending.make(Spec.of(view), Parts()) if result is None else result
-    return _ViewNode.apply(link, view, [result])
+def links_to_roots(node: Node) -> Links:
+    """For logits that have no history of their own, such as those that compiled code made."""
+    links = {}
+    for leaf in leaves(node):
+        if leaf.port is not None:
+            root = leaf.root
+            if root.link is None:
+                shape = torch.Size((root.tokens, root.source.vocab))
+                root.link = root_link(
+                    root, Pending.make(Spec(shape, root.source.dtype, root.device))
+                )
+            links[leaf.port] = root.link
+    return links
 
 
-def operands(link: Tensor, root: Root) -> LogitsSource:
-    """The root's operands, as tensors whose gradients go through `link`."""
-    inputs, weight, bias, u, b = _OperandsNode.apply(link, root)
-    return root.source._replace(inputs=inputs, weight=weight, bias=bias, u=u, b=b)
+def follow(links: Links, result: Tensor, replaces: bool = False) -> Tensor:
+    """Gives `result` a history that goes through `links`. With `replaces`, it had one before."""
+    routes, tensors = _routes(links)
+    return _Gate.apply([result], routes, result if replaces else None, *tensors)
 
 
-def attach(link: Tensor, values: Tensor, transform: Transform, read: Read) -> Tensor:
-    """Gives the numbers of a read a history that goes through `link`."""
-    return _ReadNode.apply(link, [values], transform, read)
+def operands(leaf: Leaf, link: Tensor) -> LogitsSource:
+    """The operands of the leaf's root, as tensors whose gradients go through `link`."""
+    root = leaf.root
+    inputs, weight, bias, u, b = _OperandsNode.apply(link, leaf)
+    # A custom Function between here and the root may drop or repeat the gradient.
+    if root.options.accumulate and leaf.port is root.port:
+        stand_in_for(root.source.weight, weight)
+    return root.values._replace(inputs=inputs, weight=weight, bias=bias, u=u, b=b)
+
+
+def attach(links: Links, work: Work, results: list[Tensor]) -> tuple[Tensor, ...]:
+    """Gives a reader's results a history that goes through `links`."""
+    routes, tensors = _routes(links)
+    return _ReadNode.apply(results, work, routes, *tensors)
 
 
 def rejoin(link: Tensor, values: Tensor) -> Tensor:
@@ -123,83 +197,156 @@ def rejoin(link: Tensor, values: Tensor) -> Tensor:
         return _RejoinNode.apply(link, [values.detach()])
 
 
-def observing(hook: Callable[[Tensor], Any]) -> Callable[[Tensor], None]:
-    """A hook that may not replace the gradient, part of which is in the weight's `.grad` by now."""
+def _routes(links: Links) -> tuple[tuple[dict[Port, int], list[Spec]], list[Tensor]]:
+    """Each port's place among the distinct links, and those links."""
+    tensors = {id(link): link for link in links.values()}
+    places = {key: at for at, key in enumerate(tensors)}
+    specs = [Spec.of(link) for link in tensors.values()]
+    return ({port: places[id(link)] for port, link in links.items()}, specs), list(tensors.values())
 
-    def checked(gradient: Tensor) -> None:
-        if (result := hook(gradient)) is not None and result is not gradient:
-            raise RuntimeError(
-                "accumulate=True cannot be used with a hook that replaces the gradient of lazy "
-                "logits. Leave out accumulate, or put the hook on logits.materialize()."
-            )
 
-    return checked
+def _sent(parts: Parts, routes: tuple[dict[Port, int], list[Spec]]) -> list[Tensor]:
+    """A gradient for each link, with the parts that are addressed to its ports."""
+    places, specs = routes
+    if len(specs) == 1:
+        return [Pending.make(specs[0], parts)]
+
+    def place(port: Any) -> int:
+        while port not in places:
+            port = port.parent
+        return places[port]
+
+    shares = [Parts([], {}) for _ in specs]
+    for port, work in parts.items():
+        shares[place(port)].work.append((port, work))
+    for port, own in parts.own.items():
+        shares[place(port)].own[port] = own
+    return [Pending.make(*pair) for pair in zip(specs, shares, strict=True)]
+
+
+def _arrived(ctx: Any, gradient: Tensor) -> Parts:
+    """A real gradient becomes a job. `LogitsTensor` sets `ctx.job_for` if one may come."""
+    parts = parts_of(gradient)
+    if parts.real is None:
+        return parts
+    if getattr(ctx, "job_for", None) is None:
+        raise RuntimeError(
+            "An autograd.Function gave a gradient to lazy logits that it cannot be applied to. "
+            "Pass the Function logits.materialize()."
+        )
+    job = ctx.job_for(parts.real)
+    if not torch_compat.backward_retains_graph():
+        ctx.job_for = None  # A loss that is kept must not keep the hidden states.
+    return parts._replace(real=None).plus(addressed(job))
+
+
+def addressed(job: Job) -> Parts:
+    ports = dict.fromkeys(leaf.port for leaf in leaves(job.node) if leaf.port is not None)
+    return Parts([(port, job) for port in ports])
 
 
 class _RootNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, root: Root, *_: Tensor | None) -> Tensor:
+    def forward(ctx: Any, root: Root, result: list[Tensor], *_: Tensor | None) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.root, ctx.view = root, View.of(root.source)
+        ctx.root = weakref.ref(root)  # Any work that arrives keeps it alive.
         ctx.leaf_node = leaf_node(root.source, root.options, root.needs_grad)
-        return Pending.make(Spec.of(ctx.view), Parts())
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple:
-        if gradient is None:
-            return (None,) * 6
-        root, parts = ctx.root, _parts(gradient, ctx.view)
-        total = parts.operands
-        if parts.reads or parts.dense:
-            total = _add(total, _resolve(root, parts, ctx.leaf_node))
-        if root is not None:
-            root.release()
-        if not torch_compat.backward_retains_graph():
-            ctx.root = None  # A loss that is kept must not keep the hidden states.
-        Watch.backward_passes += 1
-        return None, *total
-
-
-class _ViewNode(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, link: Tensor, view: View, result: list[Tensor]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.spec, ctx.view = Spec.of(link), view
         return result[0]  # It comes in a list, so that autograd does not take it for an input.
 
     @staticmethod
+    @torch_compat.never_compiled_alone
     def backward(ctx: Any, gradient: Tensor | None) -> tuple:
         if gradient is None:
-            return None, None, None
-        return Pending.make(ctx.spec, _parts(gradient, ctx.view)), None, None
+            return (None,) * 7
+        parts = _arrived(ctx, gradient)
+        root, work = ctx.root(), list(parts.items())
+        total: Gradients = (None,) * 5
+        for own in parts.own.values():
+            total = _add(total, own.gradients)
+        if work:
+            # In the next step the loss will share, and one target may then not be enough.
+            root.usage.needs_logits |= bool(parts.own) and any(
+                isinstance(x, Read) and x.name != "logsumexp" for _, x in work
+            )
+            total = _add(total, _resolve(root, work, grad_to_add_into(ctx.leaf_node)))
+        if root is not None:
+            root.usage.terms += len(work) + sum(len(own.jobs) for own in parts.own.values())
+            root.release()
+            root.set_spent(not torch_compat.backward_retains_graph())
+        Watch.backward_passes += 1
+        return None, None, *total
+
+
+class _Gate(torch.autograd.Function):
+    """Lazy logits that were made from others."""
+
+    @staticmethod
+    def forward(ctx: Any, result: list[Tensor], routes: Any, dirty: Any, *_: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.routes = routes
+        if dirty is not None:
+            ctx.mark_dirty(dirty)
+        return result[0]
+
+    @staticmethod
+    @torch_compat.never_compiled_alone
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple:
+        if gradient is None:
+            return (None,) * (3 + len(ctx.routes[1]))
+        return None, None, None, *_sent(_arrived(ctx, gradient), ctx.routes)
 
 
 class _OperandsNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: Tensor, root: Root) -> tuple:
+    def forward(ctx: Any, link: Tensor, formula: Leaf) -> tuple:
+        root, port = formula.root, formula.port
         ctx.set_materialize_grads(False)
-        ctx.spec, leaves = Spec.of(link), root.source.detach().leaves
-        pairs = zip(leaves, root.needs_grad, strict=True)
-        ctx.mark_non_differentiable(*(x for x, needed in pairs if x is not None and not needed))
-        return leaves
+        ctx.spec, ctx.port, ctx.formula, ctx.job = Spec.of(link), port, formula, None
+        aliases = tuple([x if x is None else x.detach() for x in root.source.leaves])
+        pairs = zip(aliases, root.needs_grad, strict=True)
+        ctx.mark_non_differentiable(*[x for x, needed in pairs if x is not None and not needed])
+        return aliases
 
     @staticmethod
+    @torch_compat.never_compiled_alone
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple:
-        return Pending.make(ctx.spec, Parts(operands=gradients)), None
+        own = OwnPass(gradients, (ctx.job,))
+        if not torch_compat.backward_retains_graph():
+            ctx.formula = ctx.job = None  # A loss that is kept must not keep the hidden states.
+        return Pending.make(ctx.spec, Parts(own={ctx.port: own})), None
 
 
 class _ReadNode(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, link: Tensor, values: list[Tensor], transform: Transform, read: Read
-    ) -> Any:
-        ctx.spec, ctx.transform, ctx.read = Spec.of(link), transform, read
-        return values[0].clone()  # Autograd would not let the caller change a view in place.
+    def forward(ctx: Any, results: list[Tensor], work: Work, routes: Any, *_: Tensor) -> tuple:
+        ctx.set_materialize_grads(False)
+        ctx.work, ctx.routes = work, routes
+        outputs = tuple([x.detach() for x in results])  # A view could not be changed in place.
+        ctx.mark_non_differentiable(*[x for x in outputs if not x.is_floating_point()])
+        return outputs
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple:
-        reads = ((ctx.transform, ctx.read._replace(grad=gradient)),)
-        return Pending.make(ctx.spec, Parts(reads=reads)), None, None, None
+    @torch_compat.never_compiled_alone
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple:
+        work, ports = ctx.work, ctx.routes[0]
+        if all(x is None for x in gradients):
+            return (None,) * (3 + len(ctx.routes[1]))
+        if work is None:
+            raise RuntimeError(
+                "Trying to backward through lazy logits a second time. Pass retain_graph=True to "
+                "the first backward."
+            )
+        if not torch_compat.backward_retains_graph():
+            ctx.work = None  # A loss that is kept must not keep the hidden states.
+        if isinstance(work, Read):
+            refuse_second_order()
+            parts = Parts([(port, work._replace(grad=gradients[0])) for port in ports])
+        elif torch.is_grad_enabled():
+            found = differentiate_whole(work._replace(grads=gradients))
+            parts = Parts(own={port: OwnPass(x, (None,)) for port, x in found.items()})
+        else:
+            parts = Parts([(port, work._replace(grads=gradients)) for port in ports])
+        return None, None, None, *_sent(parts, ctx.routes)
 
 
 class _RejoinNode(torch.autograd.Function):
@@ -208,57 +355,23 @@ class _RejoinNode(torch.autograd.Function):
         return values[0]
 
     @staticmethod
+    @torch_compat.never_compiled_alone
     def backward(ctx: Any, gradient: Tensor) -> tuple:
         return gradient, None
 
 
-def _resolve(root: Root | None, parts: Parts, node: Node | None) -> Gradients:
-    """The operands' gradients from the reads, with one backward for each transform."""
-    if root is None:
-        raise RuntimeError(
-            "Trying to backward through lazy logits a second time. Pass retain_graph=True to the "
-            "first backward."
-        )
+def _resolve(root: Root, work: list[tuple[Port, Work]], into: Tensor | None) -> Gradients:
+    """The operands' gradients, from one backward for all the readers."""
     refuse_second_order()
-    root.watch.check("logits")
-    total = Parts().operands
-    into = grad_to_add_into(node) if parts.reads else None
-    passes = {transform: root.shared_pass(transform) for transform, _ in parts.reads}
-    # A pass that kept its logits goes first, and frees them.
-    for transform, shared in sorted(passes.items(), key=lambda item: not item[1].keeps_logits):
-        reads = [
-            read for key, read in parts.reads if key == transform and filled(read.grad).numel()
-        ]
-        if reads:
-            total = _add(total, shared.backward(root.needs_grad, reads, into))
-        shared.release()
-    for view, gradient in parts.dense:
-        assert view is not None
-        total = _add(total, _through_real_logits(root, view, gradient))
+    reads = [each for _, each in work if isinstance(each, Read)]
+    found = shared.backward(root, reads, into) if len(reads) == len(work) else None
+    if found is None:
+        found = strips.backward(root, [(port, as_job(each)) for port, each in work], into)
     inputs, weight, *others = root.needs_grad
-    returned = inputs, weight and into is None, *others
-    pairs = zip(total, root.source.leaves, returned, strict=True)
-    return tuple(
-        torch.zeros_like(filled(y)) if x is None and needed else x for x, y, needed in pairs
+    triples = zip(
+        found, root.values.leaves, (inputs, weight and into is None, *others), strict=True
     )
-
-
-def _through_real_logits(root: Root, view: View, gradient: Tensor) -> Gradients:
-    """For a whole gradient, which a custom `autograd.Function` gave to lazy logits."""
-    source = root.source.detach()
-    pairs = zip(source.leaves, root.needs_grad, strict=True)
-    wanted = [filled(leaf).requires_grad_() for leaf, needed in pairs if needed]
-    with torch.enable_grad():
-        real = view.materialize(source, root.temperature)
-    found = iter(torch.autograd.grad(real, wanted, gradient))
-    return tuple(next(found) if needed else None for needed in root.needs_grad)
-
-
-def _parts(gradient: Tensor, view: View | None = None) -> Parts:
-    """The parts of any gradient. Whole ones that belong to no view yet are given `view`."""
-    parts = gradient.parts if isinstance(gradient, Pending) else Parts(dense=((None, gradient),))
-    dense = tuple((view if owner is None else owner, x) for owner, x in parts.dense)
-    return parts._replace(dense=dense)
+    return tuple(torch.zeros_like(y) if x is None and is_due else x for x, y, is_due in triples)  # type: ignore[arg-type]
 
 
 def _are_alike(first: Any, second: Any) -> bool:
@@ -267,4 +380,4 @@ def _are_alike(first: Any, second: Any) -> bool:
 
 def _add(first: Gradients, second: Gradients) -> Gradients:
     pairs = zip(first, second, strict=True)
-    return tuple(y if x is None else x if y is None else x + y for x, y in pairs)
+    return tuple([y if x is None else x if y is None else x + y for x, y in pairs])

@@ -1,59 +1,69 @@
-"""`Logits`: runs each operation by its rule, or else on the real tensor."""
+"""`Logits`: a view of lazy memory. It gives rules its value, and other code the real tensor."""
 
-import operator
-from collections.abc import Callable, Iterator
-from typing import Any
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from tokenloss.lazy.formula import Formula
-from tokenloss.lazy.rules import RULES, Deferred, Indexed, Pinned
-from tokenloss.lazy.tape import Step, Tape
-from tokenloss.lazy.trees import replace
-from tokenloss.torch_compat import is_inside_autograd_function, name_of, never_compiled_alone
+from tokenloss.lazy import gradient, reading
+from tokenloss.lazy.folding import some_classes
+from tokenloss.lazy.memory import Layout, Memory, Place
+from tokenloss.lazy.positions import contiguous_strides, grid
+from tokenloss.lazy.root import Root
+from tokenloss.lazy.rules import Call, by_rule
+from tokenloss.lazy.values import Value, cast
+from tokenloss.torch_compat import (
+    history,
+    is_inside_autograd_function,
+    never_compiled_alone,
+    recording,
+    surely,
+    version,
+)
+
+_REAL = -1  # in place of a count of edits: all the memory is real
 
 
 class Logits:
     """Logits of shape `[..., V]` that need not exist.
 
-    `linear`, `dense`, `Head(lazy=True)` and `hf.enable(lazy=True)` make them. They act as a tensor:
-    the usual operations on logits are fused, and any other computes the real tensor and warns. They
-    remember the autocast state and the grad mode in which they were made.
+    `linear`, `dense`, `Head(lazy=True)` and `hf.enable` make them. They act as a tensor. Code that
+    treats each token's logits on their own, or reduces them over tokens, is fused. Any other code
+    computes the real tensor, and warns. They keep the values, the autocast state and the grad mode
+    of the moment at which they were made.
     """
 
-    def __init__(self, formula: Formula) -> None:
-        self._root, self._view, self._route = formula.root, formula.view, formula.route
-        self._tape: Tape | None = None
-        self._entry = 0  # in the tape
-        self._edits = 0  # how many of the tape's changes in place the view includes
-        self._successor: Logits | None = None  # takes over after a change in place
+    _eager_class: Any  # `LogitsTensor`. Compiled code cannot make one, and makes a plain `Logits`.
+
+    def __init__(self, memory: Memory, layout: Layout, is_detached: bool = False) -> None:
+        self._memory, self._layout, self._is_detached = memory, layout, is_detached
+        self._is_small = memory.value.is_small
+        self._family: list[Tensor] = []  # the real memory, as the views of one `detach` share it
+        self._outer: Layout | None = None  # the piece that this view was cut from
+        # Caches. The last two hold the count of edits for which they are right.
+        self._known_place: tuple[Place | None] | None = None
+        self._known_rows: tuple[int, Any] | None = None
+        self._known_real: tuple[int, Tensor, int] | None = None  # with its version
 
     @property
     def shape(self) -> torch.Size:
         """The token axes, then the number of classes without padding."""
-        return self._view.shape
+        return torch.Size(self._layout.shape)
 
     @property
     def ndim(self) -> int:
-        return self._view.ndim
+        return len(self._layout.shape)
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._view.dtype
+        return self._memory.value.dtype
 
     @property
     def device(self) -> torch.device:
-        return self._view.device
-
-    @property
-    def requires_grad(self) -> bool:
-        return self._call(_requires_grad, self)
-
-    @requires_grad.setter
-    def requires_grad(self, wanted: bool) -> None:
-        if wanted != self.requires_grad:
-            self._apply("requires_grad_", _method("requires_grad_"), (self, wanted), {})
+        return self._memory.value.device
 
     def dim(self) -> int:
         return self.ndim
@@ -61,9 +71,16 @@ class Logits:
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
 
+    @never_compiled_alone
     def materialize(self) -> Tensor:
         """The real logits, with no warning. With a `group`, only this rank's classes."""
-        return self._call(_materialize, self)
+        self._prepare()
+        if self._has_few_classes():
+            return self._real(None).clone()
+        if not self._is_piece():
+            self._root.observer.note("the code calls materialize()")
+        value = self._value()
+        return self._real(None) if value is None else reading.plain(value)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -71,263 +88,211 @@ class Logits:
     def __iter__(self) -> Iterator[Any]:
         return iter(self.unbind(0))
 
-    @never_compiled_alone
-    def __getitem__(self, index: Any) -> Any:
-        return self._apply("__getitem__", operator.getitem, (self, index), {})
-
     def __hash__(self) -> int:
         return id(self)
 
     def __repr__(self) -> str:
-        kind = "dense" if self._root.source.weight is None else "linear"
-        kind = kind if self._view.kind == "logits" else self._view.kind
-        return f"Logits({kind}, shape={tuple(self.shape)}, dtype={self.dtype})"
+        if self._memory.real is not None or self._has_few_classes():
+            return repr(self._real(None))
+        return f"Logits(shape={tuple(self.shape)}, dtype={self.dtype})"
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(Tensor, name):
-            raise AttributeError(f"'Logits' object has no attribute {name!r}")
-        if name in RULES or callable(getattr(Tensor, name)):
-            return lambda *args, **kwargs: self._apply(name, _method(name), (self, *args), kwargs)
-        return self._apply(name, lambda logits: getattr(logits, name), (self,), {})
+    if TYPE_CHECKING:  # `dispatch.py` adds the methods of a tensor.
 
-    @classmethod
-    @never_compiled_alone
-    def __torch_function__(
-        cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        return apply(name_of(function), function, args, kwargs or {})
+        def __getattr__(self, name: str) -> Any: ...
+        def __getitem__(self, index: Any) -> Any: ...
 
-    def _apply(self, name: str, function: Callable, args: tuple, kwargs: dict) -> Any:
-        return self._call(apply, name, function, args, kwargs)
+    # `LogitsTensor` overrides the next three methods.
 
-    # `LogitsTensor` overrides the next five methods.
-
-    def _call(self, function: Callable, *args: Any) -> Any:
-        """Every function that works on the insides of these logits is called through this."""
-        return function(*args)
-
-    def _current(self) -> "Logits":
-        """The object that stands for these logits now."""
-        return self if self._successor is None else self._successor._current()
-
-    def _formula(self) -> Formula:
-        return Formula(self._root, self._view, self._route)
-
-    def _like(self, formula: Formula) -> "Logits":
-        return Logits(formula)
-
-    def _check_visible_to_autograd(self, name: str) -> None:
-        """Called inside a custom `autograd.Function`, which sees only tensors among its inputs."""
-        if self._route is not None and name != "__getitem__":
+    def _prepare(self) -> None:
+        """Called before every use."""
+        if self._is_tracked and is_inside_autograd_function():
             raise RuntimeError(
-                "These lazy logits are not a tensor, so the autograd.Function or the reentrant "
-                "checkpoint that uses them would give them no gradient. Pass it "
-                "logits.materialize(), or use tokenloss.Head(lazy=True)."
+                "These lazy logits come from a graph that was compiled with fullgraph=True, and "
+                "are not a tensor. So the autograd.Function or the reentrant checkpoint that uses "
+                "them would give them no gradient. Pass it logits.clone(), which is a lazy tensor."
             )
 
-    def _is_lazy(self) -> bool:
-        """False once the logits are real, or another view of them has been changed in place."""
-        return self._tape is None or (not self._tape.values and self._tape.edits == self._edits)
+    def _links(self) -> gradient.Links:
+        """The way back from this tensor to its heads."""
+        value = self._memory.value
+        return value.links or gradient.links_to_roots(value.node)
 
-    def _value(self) -> Tensor | None:
-        """The real tensor, if it has been computed."""
-        return self._tape.values[self._entry] if self._tape and self._tape.values else None
+    def _follow(self, links: gradient.Links) -> None:
+        """Gives this tensor a new history, which goes through `links`."""
 
-    def _real(self, operation: str) -> Tensor:
-        """The real tensor, which `operation` needs. It stands for these logits from now on."""
-        if self._root.source.shard is not None:
-            raise RuntimeError(
-                f"{operation} needs real logits, but their classes are split over a group. Call "
-                "logits.materialize() for this rank's classes, or use a tokenloss function."
-            )
-        if self._value() is None and not self._view.is_blank:
-            behind = not self._is_lazy()
-            self._root.observer.fall_back("a change in place" if behind else operation)
-        return self._replay()
+    @property
+    def _root(self) -> Root:
+        return self._memory.value.home
 
-    def _replay(self) -> Tensor:
-        return self._own_tape().replay()[self._entry]
+    @property
+    def _is_tracked(self) -> bool:
+        return self._memory.value.is_tracked and not self._is_detached
 
-    def _own_tape(self) -> Tape:
-        if self._tape is None:
-            self._tape = Tape(self._formula().lasting().materialize_apart)
-        return self._tape
+    def _whole(self, tracks: bool) -> Value:
+        """The value of all the memory, with this tensor's way back."""
+        value = self._memory.value
+        if not (tracks and value.is_tracked):
+            return value._replace(is_tracked=False, links={}) if value.is_tracked else value
+        return value._replace(links={} if torch.compiler.is_compiling() else self._links())
 
-    def _derive(self, result: Deferred, step: Step, in_place: bool) -> "Logits":
-        """The lazy logits that a rule made from these. `step` is the operation itself."""
-        formula = self._formula()
-        view = result.view._replace(dtype=self.dtype) if in_place else result.view
-        if result.root is not None:
-            derived = Formula.of(result.root, view)
+    def _place(self) -> Place | None:
+        if self._known_place is None:
+            place = self._memory.place(self._layout)
+            outer = None if self._outer is None else self._memory.place(self._outer)
+            if place is not None and outer is not None and outer.codebooks == place.codebooks:
+                place.positions.scope = (outer.positions,)
+            self._known_place = (place,)
+        return self._known_place[0]
+
+    def _rows(self, place: Place, tracks: bool, may_fold: bool = True) -> Value:
+        """This view's tokens, with all their classes."""
+        memory, whole = self._memory, self._whole(tracks)
+        if place.codebooks is not None:
+            value = memory.rows_at(place, whole, may_fold)
         else:
-            keeps_gradient = formula.wants_gradient and not result.detaches
-            derived = Formula(self._root, view, formula.route if keeps_gradient else None)
-        logits = self._like(derived)
-        if result.may_alias or in_place:
-            tape = self._own_tape()
-            entry = tape.record(self._entry, step, in_place)
-            if derived.route is None and formula.route is not None:
-                entry = tape.record(entry, Tensor.detach)
-            logits._tape, logits._entry, logits._edits = tape, entry, tape.edits
-        if in_place:
-            self._successor = logits
-        return logits
+            if self._known_rows is None or self._known_rows[0] != memory.edits:
+                self._known_rows = memory.edits, memory.rows_at(place, whole).node
+            value = whole._replace(node=self._known_rows[1], tokens=place.tokens)
+        return value._replace(axis=place.axis or -1, is_small=self._is_small)
 
+    def _value(self, may_fold: bool = True) -> Value | None:
+        """None if these logits are real, or have no axis that holds just the classes."""
+        place = None if self._memory.real is not None else self._place()
+        if place is None or place.axis is None:
+            return None
+        rows = self._rows(place, not self._is_detached and torch.is_grad_enabled(), may_fold)
+        return some_classes(rows, place.classes, may_fold)
 
-def apply(name: str, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """Runs an operation whose arguments hold lazy logits."""
-    if not args and "input" in kwargs:
-        args, kwargs = (kwargs["input"],), {x: y for x, y in kwargs.items() if x != "input"}
-    if name in _REFUSED:
-        raise RuntimeError(
-            f"{name} needs {_REFUSED[name]}, but lazy logits have none. Call logits.materialize() "
-            "first, and use its result in place of the logits."
-        )
-    if name in _READS_ONLY_METADATA and name not in RULES:
-        return _run(function, args, kwargs, _stand_in)
-    if name in _READS_ONLY_METADATA_OF_OTHERS:
-        others, kwargs = replace((args[1:], kwargs), Logits, _stand_in)
-        args = (args[0], *others)
+    def _has_few_classes(self) -> bool:
+        place, value = self._place(), self._memory.value
+        if place is None or self._memory.real is not None or value.home.source.shard is not None:
+            return False
+        count = place.classes.size
+        return place.axis is None or (count < place.width and value.are_few(count))
 
-    def up_to_date(logits: Logits) -> Logits | Tensor:
-        if is_inside_autograd_function():
-            logits._check_visible_to_autograd(name)
-        return settled(logits, name)
+    def _is_piece(self) -> bool:
+        return self._is_small or surely(2 * math.prod(self.shape) <= self._memory.size)
 
-    args, kwargs = replace((args, kwargs), Logits, up_to_date)
-    result = _by_rule(name, function, args, kwargs)
-    if result is not None:
-        return result
-    if name in _READS_ONLY_METADATA:
-        return _run(function, args, kwargs, _stand_in)
-    return _run(function, args, kwargs, lambda logits: logits._real(name))
+    def _operand(self, use: str) -> Value | Tensor:
+        """What a rule gets: a value, or else the real tensor."""
+        value = None if self._has_few_classes() else self._value()
+        return self._real(use) if value is None else value
 
-
-def real(logits: Logits, operation: str) -> Tensor:
-    return logits._current()._real(operation)
-
-
-def settled(logits: Logits, operation: str) -> Logits | Tensor:
-    """The logits as they are now: lazy if they still can be, and otherwise real."""
-    logits = logits._current()
-    return logits if logits._is_lazy() else logits._real(operation)
-
-
-def _requires_grad(logits: Logits) -> bool:
-    logits = logits._current()
-    value = logits._value()
-    return logits._formula().route is not None if value is None else value.requires_grad
-
-
-def _materialize(logits: Logits) -> Tensor:
-    logits = logits._current()
-    if not logits._view.is_piece:
-        logits._root.observer.note("the code calls materialize()")
-    return logits._formula().materialize() if logits._is_lazy() else logits._replay()
-
-
-def _by_rule(name: str, function: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """The operation's result without the real logits, or None."""
-    in_place = name in _IN_PLACE
-    key = _IN_PLACE[name] if in_place else _SYNONYMS.get(name, name)
-    if key in ("add", "mul") and not in_place and len(args) == 2 and isinstance(args[1], Logits):
-        args = args if isinstance(args[0], Logits) else (args[1], args[0])
-    if key not in RULES or not args or not isinstance(args[0], Logits):
-        return None
-    logits, rule = args[0], RULES[key]
-    if not rule.accepts(args, kwargs):
-        return None
-    if in_place and logits.requires_grad and not torch.is_grad_enabled():
-        return None  # The values would change, but not their history. No formula does that.
-
-    formulas, keywords = replace((args, kwargs), Logits, lambda each: each._formula())
-    result = rule.function(*formulas, **keywords)
-    if isinstance(result, Deferred):
-        return logits._derive(result, _step(function, args[1:], kwargs, in_place), in_place)
-    if isinstance(result, Indexed):
-        index = result.items
-        return tuple(logits[each] for each in index) if isinstance(index, list) else logits[index]
-    if isinstance(result, Pinned):
+    def _real(self, use: str | None) -> Tensor:
+        """The real tensor, which `use` needs. For a piece, no other token is computed."""
+        memory, place, known = self._memory, self._place(), self._known_real
+        is_all = surely(math.prod(self.shape) == memory.size) and not self._has_few_classes()
+        if memory.real is not None or place is None or is_all or not self._is_piece():
+            return self._real_memory(use)
+        if known is not None and (known[0], known[2]) == (memory.edits, version(known[1])):
+            return known[1]
+        with _recording():
+            rows = self._rows(place, not self._is_detached)
+            if self._has_few_classes():
+                start, stride, _ = place.classes
+                ids = torch.arange(start, place.classes.stop, stride, device=self.device)
+                index = rows.shaped(ids.expand(rows.count, len(ids)))
+                real = by_rule(Call("gather", torch.gather, (rows, rows.axis, index), {}))
+                real = (real.squeeze(-1) if place.axis is None else real).to(self.dtype)
+            elif (value := some_classes(rows, place.classes)) is None:
+                return self._real_memory(use)
+            else:
+                if use is not None:
+                    reading.announce(value, use)
+                real = reading.real(value)
         if not torch.compiler.is_compiling():
-            logits._own_tape().adjust(logits._entry, result.adjust)
-        return result.result
-    return logits if isinstance(result, Formula) else result
+            self._known_real = memory.edits, real, version(real)
+        return real
+
+    def _real_memory(self, use: str | None) -> Tensor:
+        """From now on, this tensor and all that share its memory are real."""
+        memory = self._memory
+        if memory.real is None:
+            if use is not None:
+                reading.announce(memory.value, use)
+            with _recording():
+                memory.real = reading.real(self._whole(True))
+            if not torch.compiler.is_compiling():
+                memory.real_history = history(memory.real)
+        if self._known_real is None or self._known_real[0] != _REAL:
+            with _recording():
+                if self._is_detached and not self._family:
+                    self._family.append(memory.real.detach())
+                real = self._family[0] if self._is_detached else memory.real
+                is_all = self._layout == memory.layout
+                self._known_real = _REAL, real if is_all else real.as_strided(*self._layout), 0
+        return self._known_real[1]
+
+    def _view(self, layout: Layout, detaches: bool = False) -> "Logits":
+        tracks = not (detaches or self._is_detached) and torch.is_grad_enabled()
+        is_detached = detaches or self._is_detached or (self._is_tracked and not tracks)
+        view = _class()(self._memory, layout, is_detached)
+        view._is_small = self._is_small or self._memory.takes_one_position(self._layout, layout)
+        if self._is_detached and not detaches:
+            view._family = self._family
+        if not torch.compiler.is_compiling():
+            is_cut = view.shape.numel() < self.shape.numel()
+            view._outer = self._layout if is_cut else self._outer
+            if tracks and self._is_tracked:
+                view._follow(self._links())
+        return view
+
+    def _become(self, view: "Logits") -> "Logits":
+        """For `transpose_`, `detach_` and the like."""
+        is_small = self._is_small
+        Logits.__init__(self, view._memory, view._layout, view._is_detached)
+        self._is_small = is_small
+        return self
+
+    def _write(self, new: Value) -> None:
+        """`new` has this tensor's shape, and takes its place in the memory."""
+        memory, place, new = self._memory, self._place(), cast(new, self.dtype)
+        assert place is not None
+        own, old = new, self._whole(True)
+        if old.is_tracked and (self._is_detached or not torch.is_grad_enabled()):
+            before = some_classes(self._rows(place, True, False), place.classes, may_fold=False)
+            new = before.then(_with_values, new)  # type: ignore[union-attr]
+            own = own if self._is_detached else new
+        value = memory.write(place, old, new)
+        memory.value, memory.edits = value, memory.edits + 1
+        if new.classes == value.classes:
+            self._known_rows = memory.edits, own.rows
+        if value.is_tracked and not torch.compiler.is_compiling():
+            with recording():
+                link = gradient.follow(value.links, gradient.Pending.make(gradient.Spec.of(value)))
+                memory.value = value._replace(links=dict.fromkeys(value.links, link))
+                if not self._is_detached:
+                    self._follow(memory.value.links)
 
 
-def _step(function: Callable, others: tuple, kwargs: dict[str, Any], in_place: bool) -> Step:
-    """The operation, to be run on the real logits later."""
-    if not in_place:
-        return lambda values: function(values, *others, **kwargs)
-
-    def saved(value: Any) -> Callable[[], Any]:
-        """An argument as it is now, since the caller may change it before the replay."""
-        if isinstance(value, Logits):
-            return value._formula().lasting().materialize
-        copy = value.clone() if isinstance(value, Tensor) else value
-        return lambda: copy
-
-    arguments = [saved(value) for value in others]
-    keywords = {name: saved(value) for name, value in kwargs.items()}
-
-    def step(values: Tensor) -> Tensor:
-        function(values, *(x() for x in arguments), **{name: x() for name, x in keywords.items()})
-        return values
-
-    return step
+def lazy(value: Value, like: Logits | None = None) -> Logits:
+    """New lazy logits. Their axes lie in memory in the order of `like`'s."""
+    shape = tuple(value.shape)
+    layout = None
+    if like is not None and not like._layout.is_ordered and like._layout.shape == shape:
+        meta = torch.empty_like(like._layout.on_meta(like._memory.size, like.dtype))
+        layout = Layout(shape, tuple(meta.stride()), 0)
+        order = sorted(range(value.ndim), key=lambda at: -layout.strides[at])
+        axis, strides = value.ndim + value.axis, contiguous_strides(value.tokens)
+        axes = [x - (x > axis) for x in order if x != axis]
+        tokens = tuple([value.tokens[x] for x in axes])
+        value = value.take(grid(tokens, tuple([strides[x] for x in axes])), tokens)
+        value = value._replace(axis=order.index(axis) - value.ndim)
+    memory = Memory(value)
+    logits = _class()(memory, memory.layout if layout is None else layout)
+    if value.is_tracked and not torch.compiler.is_compiling():
+        logits._follow(value.links)
+    return logits
 
 
-def _run(function: Callable, args: tuple, kwargs: dict, change: Callable[[Logits], Tensor]) -> Any:
-    args, kwargs = replace((args, kwargs), Logits, change)
-    return function(*args, **kwargs)
+def _with_values(rows: Tensor, values: Tensor) -> Tensor:
+    """A write without gradients changes the values, but not their history."""
+    return values + (rows - rows.detach()).where(rows.isfinite(), 0)
 
 
-def _stand_in(logits: Logits) -> Tensor:
-    """A tensor with the same shape, dtype and device, and one entry of memory."""
-    return torch.empty((), dtype=logits.dtype, device=logits.device).expand(logits.shape)
+def _class() -> type[Logits]:
+    return Logits if torch.compiler.is_compiling() else Logits._eager_class
 
 
-def _method(name: str) -> Callable:
-    return lambda logits, *args, **kwargs: getattr(logits, name)(*args, **kwargs)
-
-
-_SYNONYMS = {
-    **dict.fromkeys(("__add__", "__radd__"), "add"),
-    **dict.fromkeys(("__sub__", "subtract"), "sub"),
-    **dict.fromkeys(("__mul__", "__rmul__", "multiply"), "mul"),
-    **dict.fromkeys(("__truediv__", "divide", "true_divide"), "div"),
-    **dict.fromkeys(("__neg__", "negative"), "neg"),
-}
-_IN_PLACE = {
-    **{f"{name}_": name for name in ("add", "mul", "div", "neg", "tanh", "exp")},
-    "__iadd__": "add",
-    "__imul__": "mul",
-    "__itruediv__": "div",
-    "__setitem__": "setitem",
-}
-_READS_ONLY_METADATA = frozenset(
-    """numel nelement ndimension element_size itemsize nbytes get_device layout is_cpu is_cuda
-    is_meta is_mps is_xpu is_nested is_sparse is_quantized is_complex is_floating_point result_type
-    new_empty new_full new_ones new_tensor new_zeros empty_like full_like ones_like zeros_like
-    rand_like randn_like""".split()  # noqa: SIM905
-)
-_READS_ONLY_METADATA_OF_OTHERS = ("to", "type_as", "view_as", "reshape_as", "expand_as")
-_REFUSED = {
-    **dict.fromkeys(("data_ptr", "untyped_storage", "storage"), "real memory"),
-    **dict.fromkeys(("grad", "register_hook", "retain_grad"), "a real gradient"),
-}
-
-
-def _operator(name: str) -> Callable:
-    @never_compiled_alone
-    def method(self: Logits, *args: Any) -> Any:
-        return self._apply(name, _method(name), (self, *args), {})
-
-    return method
-
-
-# Python looks for operators on the class, and never asks `__getattr__`.
-_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-_UNARY = ("neg", "pos", "abs", "bool", "float", "int", "array")
-_OTHERS = ("matmul", "rmatmul", "eq", "ne", "lt", "le", "gt", "ge", "setitem")
-for _name in (*(side + x for side in ("", "r", "i") for x in _BINARY), *_UNARY, *_OTHERS):
-    setattr(Logits, f"__{_name}__", _operator(f"__{_name}__"))
+def _recording() -> contextlib.AbstractContextManager:
+    return torch.enable_grad() if torch.compiler.is_compiling() else recording()

@@ -7,6 +7,17 @@ from pathlib import Path
 import torch
 
 _LIBRARIES = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
+_IN_WORDS = {
+    "__reduce_ex__": "pickling",
+    "__deepcopy__": "deepcopy",
+    "__array__": "numpy",
+    "__contains__": "`in`",
+    "assignment_": "an assignment to an index",
+    "add": "addition",
+    "sub": "subtraction",
+    "mul": "multiplication",
+    "div": "division",
+}
 
 
 class Observer:
@@ -24,9 +35,9 @@ class Observer:
 
     def fall_back(self, operation: str) -> None:
         self.give_up(
-            f"the code uses {operation} on the logits",
-            "To avoid that, keep to the operations that lazy logits support, or call "
-            ".materialize() on the few tokens that need it.",
+            f"the code uses {_IN_WORDS.get(operation, operation)} on the logits",
+            "Only code that treats each token on its own, or reduces over tokens, is fused. Write "
+            "it that way, or call .materialize() on the few tokens that need it.",
         )
 
     def give_up(self, reason: str, remedy: str) -> None:

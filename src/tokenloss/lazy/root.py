@@ -1,117 +1,268 @@
-"""What all the views of one call of a head share."""
+"""One call of a head: its operands as they were then, and what has been computed from them."""
+
+import math
+import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
-from tokenloss.backends.protocol import LogitsSource
+from tokenloss.backends.matmul import multiply
+from tokenloss.backends.protocol import LogitsSource, filled, padded, precise
 from tokenloss.engine.accumulation import stand_in_for
-from tokenloss.engine.shared import Read, SharedPass
+from tokenloss.engine.fingerprint import fingerprint_of, verified, watch, watch_of
 from tokenloss.engine.spec import NeedsGrad, Options
+from tokenloss.lazy import habits
+from tokenloss.lazy.nodes import Port, Transform
 from tokenloss.lazy.observer import Observer
-from tokenloss.lazy.staleness import Watch
-from tokenloss.lazy.view import Transform
-from tokenloss.torch_compat import recording
+from tokenloss.lazy.pins import Pins
+from tokenloss.lazy.positions import Positions, run
+from tokenloss.torch_compat import has_saved_tensor_hooks, version
+
+_MOST_KEPT, _MOST_KEPT_ON_A_CPU = 3 * 2**30, 2**29  # bytes of logits, if there is no budget
+SQUARE = 256  # the side of the pieces in which a CPU upcasts a 16-bit matmul
 
 
 class Root:
-    """The operands of a head, and the passes that have been made over them.
-
+    """
     Attributes:
-        source: the operands, with their autograd history.
-        temperature: `[tokens]`, which divides the logits after their softcap.
-        tracked: whether gradients were being recorded for any operand.
-        expects_readers: whether a model returns these logits, so that several readers are likely.
-        has_loss: whether a loss has made a pass of its own.
+        source: the operands with their autograd history. Nobody else can change them unnoticed.
+        values: the same, without history.
+        port: where gradients are sent, or None if no operand needs one.
+        is_output: whether a module returned these logits. Wrappers such as FSDP hook into those.
+        shared: the statistics that have been computed, for each transform.
+        children: heads that were made of some of this one's classes.
     """
 
     def __init__(
-        self,
-        source: LogitsSource,
-        options: Options,
-        observer: Observer,
-        temperature: Tensor | None = None,
+        self, source: LogitsSource, options: Options, observer: Observer, is_private: bool = False
     ) -> None:
-        self.source, self.options, self.observer = source, options, observer
-        self.temperature = temperature
+        """With `is_private`, nobody else holds the operands, or they have a fingerprint."""
+        self.options, self.observer = options, observer
         tracks = torch.is_grad_enabled()
         self.needs_grad: NeedsGrad = tuple(
             [tracks and x is not None and x.requires_grad for x in source.leaves]
         )
-        self.tracked = any(self.needs_grad)
-        self.expects_readers = self.has_loss = False
-        self.watch = Watch(source)
-        self.passes: dict[Transform, SharedPass] = {}
-        self._original: tuple[LogitsSource, Watch] | None = None
+        self.port = Port() if any(self.needs_grad) else None
+        self.tokens = math.prod(source.inputs.shape[:-1])
+        self.is_output = self.has_loss = self.is_held = self.was_traced = False
+        self.shared: dict[Transform, Any] = {}
+        self.pins: dict[tuple, Pins] = {}
+        self._normalizers: Any = None
+        self.children: list[tuple[Any, Root]] = []
+        self.link: Tensor | None = None
+        self.readers = 0  # that may send a gradient
+        self._head: Any = None
+        self._depth = 0  # how many roots this one descends from
+        self._usage: habits.Usage | None = None
+        self._habit: habits.Usage | None = None
+        self._kept: tuple[Tensor, int] | None = None  # all the raw logits, and their version
+        self._operands: LogitsSource | None = None
+        self._original: LogitsSource | None = None
+        if source.weight is not None and not is_private:
+            self.set_head(source.weight)
+        self._hold(source if is_private else self._owned(source))
 
     @property
-    def shares_passes(self) -> bool:
-        """If not, each reader makes a pass of its own."""
+    def can_share(self) -> bool:
+        """If not, each reader of statistics makes a pass of its own."""
         source = self.source
         plain = source.weight is not None and source.shard is None and not self.options.grad_samples
         return plain and not torch.compiler.is_compiling()
 
-    def child(self, source: LogitsSource, temperature: Tensor | None = None) -> "Root":
+    @property
+    def transform(self) -> Transform:
+        return Transform(self.source.scale, self.source.softcap, self.source.vocab)
+
+    @property
+    def device(self) -> torch.device:
+        return self.source.inputs.device
+
+    @property
+    def normalizers(self) -> WeakIdKeyDictionary:
+        """For each logsumexp that the caller holds, what it was computed from."""
+        if self._normalizers is None:
+            self._normalizers = WeakIdKeyDictionary()
+        return self._normalizers
+
+    def child(self, source: LogitsSource, is_private: bool = True) -> "Root":
         """The root of logits that an operation made from other operands."""
-        child = Root(source, self.options, self.observer, temperature)
-        child.expects_readers = self.expects_readers
-        child.watch.inherit(self.watch)
+        child = Root(source, self.options, self.observer, is_private)
+        child.is_output = self.is_output
+        child._head, child._depth = self._head, self._depth + 1
         return child
 
-    def copy_weights(self, may_drop: bool) -> None:
-        """Work from copies, because FSDP may free the weights when the head returns.
+    # Owning the operands
 
-        With `may_drop`, the first loss goes back to the originals if they are still there.
+    def copy_weight(self, may_drop: bool) -> None:
+        """Work from a copy, because FSDP may free the weight when the head returns.
+
+        With `may_drop`, the first loss goes back to the original if that is still there.
         """
         source = self.source
-        if may_drop:
-            self._original = source, self.watch
-        weight, bias = (x if x is None else x.clone() for x in (source.weight, source.bias))
+        self._original = source if may_drop else None
+        weight = filled(source.weight).clone()
         if self.options.accumulate:
             stand_in_for(source.weight, weight)
-        self.source = source._replace(weight=weight, bias=bias)
-        self.watch = Watch(self.source)
+        self._hold(source._replace(weight=weight, fingerprint=None))
 
-    def watch_closely(self) -> None:
-        """These logits may be kept past an optimiser's step."""
-        if not self.watch.is_close:
-            self.watch = Watch(self.source)
-            self.watch.sample_weights(self.source)
+    def hold_on(self) -> None:
+        """The caller has detached these logits, and so may want them in a later step."""
+        self.is_held = True
+        self.set_spent(False)
 
-    def start_loss(self) -> None:
+    def set_spent(self, is_spent: bool) -> None:
+        if not torch.compiler.is_compiling() and (found := watch_of(self.source)) is not None:
+            found.is_spent = is_spent and not self.is_held
+
+    def _owned(self, source: LogitsSource) -> LogitsSource:
+        """Copies what is small. The weight, or existing logits, get an alias and a fingerprint."""
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():  # Autograd may save them later.
+                return self._owned(source)
+        large = 0 if source.weight is None else 1
+        matrix = filled(source.leaves[large])
+        alias = matrix.view_as(matrix) if self.needs_grad[large] else matrix.detach()
+        if self.options.accumulate:  # A compiled alias would hide the weight's `.grad`.
+            alias = matrix if torch.compiler.is_compiling() and self.needs_grad[large] else alias
+            stand_in_for(matrix, alias)
+        fingerprint = fingerprint_of(matrix)
+        self._watch = watch(matrix, fingerprint, self.needs_grad[large] and matrix.is_leaf)
+        owned: list[Any] = [
+            alias if at == large else x if x is None else x.clone()
+            for at, x in enumerate(source.leaves)
+        ]
+        owned += [*source[len(owned) : -1], fingerprint]
+        return LogitsSource(*owned)
+
+    def _hold(self, source: LogitsSource) -> None:
+        self.source = source
+        self.values = source if self.port is None else source.detach()
+        if source.weight is not None and not torch.compiler.is_compiling():
+            # The fingerprint guards it. Autograd's own check would refuse a step of a teacher.
+            self.values = self.values._replace(weight=source.weight.data)
+
+    # What the last step did
+
+    def set_head(self, head: Any) -> None:
+        """`head` is the object whose calls form a loop: a module, or else the weight."""
+        if not torch.compiler.is_compiling():
+            self._head = weakref.ref(head)
+
+    @property
+    def usage(self) -> habits.Usage:
+        if self._usage is None:
+            self._usage, head = habits.Usage(self.tokens), self._head and self._head()
+            if head is not None:
+                self._habit = habits.succeed(head, (self.port is None, self._depth), self._usage)
+        return self._usage
+
+    @property
+    def habit(self) -> habits.Usage | None:
+        """A checkpoint's second run must choose as its first did, so it follows no habit."""
+        return None if self.usage is None or has_saved_tensor_hooks() else self._habit
+
+    def start_loss(self, rows: int) -> None:
         """A loss is about to make a pass of its own."""
-        self.has_loss = self.observer.was_read = True
-        if self._original and not torch.compiler.is_compiling() and not self._original[1].changed():
-            self.source, self.watch = self._original
-        self._original = None
-        self._make_room()
-
-    def read(self, transform: Transform, read: Read, wants_gradient: bool) -> Tensor:
-        """Numbers from the shared pass, without autograd."""
         self.observer.was_read = True
-        shared = self.shared_pass(transform)
-        measures = shared.stats is None and read.name != "logit"
-        if measures or read.ids is not None:
-            self.watch.check("logits")
-        if measures:
-            self._make_room()
-            # A loss will probably give the only gradient, unless this reader wants one too.
-            with recording(), torch.no_grad():
-                shared.measure(self.needs_grad, keep=wants_gradient or not self.has_loss)
-        with torch.no_grad():
-            return shared.read(read)
+        if torch.compiler.is_compiling():
+            return
+        self.has_loss = True
+        self.usage.rows += rows
+        found = None if self._original is None else watch_of(self._original)
+        if self._original is not None and found is not None and not found.has_changed():
+            self._hold(self._original)
+        self._original = None
 
-    def shared_pass(self, transform: Transform) -> SharedPass:
-        if transform not in self.passes:
-            head = transform.applied(self.source.detach())
-            self.passes[transform] = SharedPass(head, self.options, self.temperature)
-        return self.passes[transform]
+    # Rows of raw logits. These methods are called without gradients.
+
+    @property
+    def row_dtype(self) -> torch.dtype:
+        """The matmul's, as without tokenloss. A wider bias may hold what 16 bits cannot."""
+        source = self.values
+        is_wide = source.bias is not None and source.bias.dtype != source.dtype
+        return precise(source.dtype) if is_wide else source.dtype
+
+    @property
+    def kept(self) -> Tensor | None:
+        """All the raw logits, if they are at hand."""
+        if self._kept is not None and version(self._kept[0]) != self._kept[1]:
+            self._kept = None  # They were given to the caller, who changed them.
+        return None if self._kept is None else self._kept[0]
+
+    @property
+    def will_keep(self) -> bool:
+        """Whether all the logits are kept, or will be because the last step reread them."""
+        if self._kept is not None:
+            return True
+        source, habit = self.values, self.habit
+        if habit is None or not habit.rereads or self.options.memory_budget is not None:
+            return False
+        most = _MOST_KEPT_ON_A_CPU if source.inputs.is_cpu else _MOST_KEPT
+        return self.tokens * source.classes * self.row_dtype.itemsize <= most
+
+    def keep(self) -> Tensor:
+        if (kept := self.kept) is None:
+            kept = self._multiply(self.operands(), run(self.tokens))
+            self._kept = kept, version(kept)
+        return kept
+
+    def operands(self) -> LogitsSource:
+        """Checked, and cast for a matmul. Get them once for many calls of `rows`."""
+        if self._operands is not None:
+            return self._operands
+        source = verified(self.values)
+        if source.weight is None:
+            return source
+        weight, b = (x if x is None else x[: source.classes] for x in (source.weight, source.b))
+        cast = source._replace(weight=filled(weight).to(source.dtype))
+        cast = cast if b is None else cast._replace(b=b.to(source.dtype))
+        if source.weight.dtype != source.dtype and self.options.memory_budget is None:
+            self._operands = cast  # A loop over small pieces must not cast it each time.
+        return cast
+
+    def rows(self, operands: LogitsSource, positions: Positions) -> Tensor:
+        """The logits before scale and softcap. They may be a view of something that is kept."""
+        if operands.weight is None:
+            return select(operands.inputs, positions)[:, : operands.classes]
+        self.observer.was_read = True
+        self.usage.rows += positions.count
+        return self._multiply(operands, positions) if self.kept is None else positions.of(self.kept)
 
     def release(self) -> None:
-        """Free the logits that the shared passes keep."""
-        for shared in self.passes.values():
+        """Frees what was kept for backward. A later reader computes it again."""
+        self._kept = self._operands = None
+        for shared in self.shared.values():
             shared.release()
 
-    def _make_room(self) -> None:
-        """A `memory_budget` covers all the passes together."""
-        if self.options.memory_budget is not None:
-            self.release()
+    def _multiply(self, head: LogitsSource, positions: Positions) -> Tensor:
+        shape = positions.count, head.classes if head.inputs.is_cpu else padded(head.classes)
+        out = head.inputs.new_empty(shape, dtype=self.row_dtype)[:, : head.classes]
+        if head.bias is not None:
+            out.copy_(head.bias[: head.classes])
+        for add, left, right in (
+            (head.bias is not None, head.inputs, head.weight),
+            (True, head.u, head.b),
+        ):
+            if left is not None and positions.count:
+                left = select(left, positions).to(head.dtype)
+                multiply(left, filled(right).T, out, add=add, square=SQUARE)
+        return out
+
+
+def existing(logits: Tensor) -> LogitsSource:
+    """The source of logits that already exist."""
+    return LogitsSource(logits, None, None, None, None, 1.0, None, logits.shape[-1], logits.dtype)
+
+
+def private_root(rows: Tensor) -> Root:
+    """The root of a real tensor that nobody else holds."""
+    return Root(existing(rows), Options(), Observer(), is_private=True)
+
+
+def select(values: Tensor, positions: Positions) -> Tensor:
+    """Some rows of `[..., width]`, at a cost that does not depend on the other rows."""
+    if values.dim() <= 2 or values.is_contiguous() or positions.count == 0:
+        return positions.of(values.reshape(math.prod(values.shape[:-1]), values.shape[-1]))
+    return values[torch.unravel_index(positions.tensor(values.device), values.shape[:-1])]

@@ -1,70 +1,89 @@
-"""The table of operations that lazy logits support. `tokenloss.operations` fills it."""
+"""The table of operations on lazy logits. `tokenloss.operations` fills it."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor
+import torch
 
-from tokenloss.lazy.root import Root
-from tokenloss.lazy.view import View
+from tokenloss.lazy.values import Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Deferred(NamedTuple):
-    """A rule's result, when that is lazy logits too."""
+class Call(NamedTuple):
+    """An operation, with a `Value` in place of each lazy tensor. `function` takes real ones."""
 
-    view: View
-    root: Root | None = None  # if it is a new one
-    may_alias: bool = False  # on real logits, the result may share the input's memory
-    detaches: bool = False
-
-
-class Indexed(NamedTuple):
-    """A rule's result, when that is `logits[items]`. A list of indices gives a tuple of results."""
-
-    items: tuple | list[tuple]
-
-
-class Pinned(NamedTuple):
-    """A rule's result that the real logits must agree with, if they are computed later.
-
-    Code such as `z < z.topk(k).values[..., -1:]` compares the two, so even one rounding matters.
-    `adjust` changes the real logits in place, by no more than their rounding error.
-    """
-
-    result: Any
-    adjust: Callable[[Tensor], object]
-
-
-class Rule(NamedTuple):
-    """`function` takes an operation's arguments, with a `Formula` in place of lazy logits.
-
-    It returns the result, a `Deferred`, an `Indexed`, a `Pinned`, or None if it needs the real
-    logits. To return the logits themselves, it returns their formula.
-    """
-
+    name: str
     function: Callable[..., Any]
-    keywords: tuple[str, ...]
-    most_arguments: int | None
+    args: tuple
+    kwargs: dict[str, Any]
 
-    def accepts(self, args: tuple, kwargs: dict[str, Any]) -> bool:
-        fits = self.most_arguments is None or len(args) <= self.most_arguments
-        return fits and all(name in self.keywords for name in kwargs)
-
-
-RULES: dict[str, Rule] = {}
+    def named(self, *positional: str) -> dict[str, Any]:
+        """All the arguments by name."""
+        return dict(zip(positional, self.args, strict=False)) | self.kwargs
 
 
-def rule(*names: str) -> Callable[[Function], Function]:
-    """Makes a function the rule for the methods and the torch functions of these names."""
+Rule = Callable[[Call], Any]
+"""Gives the result, in which a `Value` stands for a lazy tensor, or None if it does not apply."""
+
+RULES: dict[str, list[Rule]] = {}
+POINTWISE = "any pointwise operation"
+
+
+def general_rule(*names: str) -> Callable[[Function], Function]:
+    """A rule for the methods and functions of these names. Earlier rules are tried first."""
 
     def register(function: Function) -> Function:
-        spec = inspect.getfullargspec(function)
-        most = None if spec.varargs else len(spec.args)
         for name in names:
-            RULES[name] = Rule(function, (*spec.args[1:], *spec.kwonlyargs), most)
+            RULES.setdefault(name, []).append(function)
         return function
 
     return register
+
+
+def rule(*names: str) -> Callable[[Function], Function]:
+    """A rule that has the operation's own signature, and whose first argument is lazy."""
+
+    def register(function: Function) -> Function:
+        spec = inspect.getfullargspec(function)
+        keywords, most = (*spec.args[1:], *spec.kwonlyargs), 99 if spec.varargs else len(spec.args)
+
+        def checked(call: Call) -> Any:
+            args, kwargs = call.args, call.kwargs
+            fits = 0 < len(args) <= most and all([x in keywords for x in kwargs])
+            return function(*args, **kwargs) if fits and isinstance(args[0], Value) else None
+
+        general_rule(*names)(checked)
+        return function
+
+    return register
+
+
+def by_rule(call: Call) -> Any:
+    """The result of the first rule that applies, or None."""
+    for each in RULES.get(call.name, []) + (RULES[POINTWISE] if is_pointwise(call.name) else []):
+        if (result := each(call)) is not None:
+            return result
+    return None
+
+
+def call_of(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For a rule that is made of other operations. The arguments may all be real."""
+    if not any([isinstance(x, Value) for x in args]):
+        return function(*args, **kwargs)
+    return by_rule(Call(name, function, args, kwargs))
+
+
+@torch.compiler.assume_constant_result
+def is_pointwise(name: str) -> bool:
+    return _has_pointwise_tag(name)
+
+
+@functools.cache
+def _has_pointwise_tag(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    overloads = packet.overloads() if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
+    tags = {tag for overload in overloads for tag in getattr(packet, overload).tags}
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags

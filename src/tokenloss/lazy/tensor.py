@@ -4,57 +4,44 @@ DDP, FSDP, DeepSpeed and Accelerate all do. This class adds only what being a te
 place in the autograd graph, and an answer for operations that autograd runs by itself.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tokenloss import torch_compat
-from tokenloss.checks import is_in_backward
-from tokenloss.lazy import gradient
-from tokenloss.lazy.formula import Formula
-from tokenloss.lazy.logits import Logits, apply, settled
-from tokenloss.lazy.tape import Tape
-from tokenloss.lazy.trees import replace
-
-# These concern the tensor's place in the graph, and are answered by the tensor itself.
-_ABOUT_THE_GRAPH = frozenset(
-    """grad grad_fn is_leaf output_nr register_hook retain_grad retains_grad is_inference
-    untyped_storage _backward_hooks _base _is_view _version""".split()  # noqa: SIM905
-)
+from tokenloss.lazy import dispatch, gradient  # noqa: F401 (dispatch adds the methods)
+from tokenloss.lazy.gradient import Links, Pending, Spec
+from tokenloss.lazy.logits import Logits
+from tokenloss.lazy.memory import Layout, Memory
+from tokenloss.lazy.nodes import Formula, Port, with_ports
+from tokenloss.lazy.positions import run
+from tokenloss.lazy.real_gradient import RealGradient, job_maker
+from tokenloss.lazy.root import Root
+from tokenloss.lazy.rules import Call
+from tokenloss.lazy.trees import found_in, replace
+from tokenloss.lazy.values import Value
 
 
 class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
     """`Logits` that are also a tensor, with no memory. The tensor is its own link."""
 
-    _changed_in_function: bool  # made by arithmetic inside a custom `autograd.Function`
-    _known_state: tuple[bool, int]
-
     @staticmethod
-    def __new__(cls, formula: Formula) -> "LogitsTensor":
-        return torch_compat.without_memory(cls, *gradient.Spec.of(formula.view))
+    def __new__(cls, memory: Memory, layout: Layout, is_detached: bool = False) -> "LogitsTensor":
+        value = memory.value
+        return torch_compat.without_memory(cls, layout.shape, value.dtype, value.device)
 
-    def __init__(self, formula: Formula) -> None:
-        Logits.__init__(self, formula._replace(route=None))
-        if formula.route is not None:
-            with torch_compat.recording():
-                gradient.follow(formula.link(), formula.view, self)
-        self._changed_in_function = torch_compat.is_inside_autograd_function()
-        self._known_state = self._state()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "requires_grad" and is_in_backward() and self._is_lazy():
-            with torch_compat.without_torch_function():  # Reentrant checkpointing makes a leaf.
-                self.requires_grad_(value)
-        else:
-            object.__setattr__(self, name, value)
-
-    @classmethod
-    @torch_compat.breaks_graph
-    def __torch_function__(
-        cls, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        return _apply(torch_compat.name_of(function), function, args, kwargs or {})
+    def __init__(self, memory: Memory, layout: Layout, is_detached: bool = False) -> None:
+        Logits.__init__(self, memory, layout, is_detached)
+        self._ports: tuple[Port, ...] = ()
+        self._edits = memory.edits  # how many of them its own history includes
+        self._stand_in: Logits | None = None  # which has the history that this tensor cannot take
+        self._retained: Tensor | None = None
+        self._known_state = False, 0
+        # Compiled code goes straight to the operands, and would miss a hook or a custom Function.
+        self._is_traceable = not torch_compat.is_inside_autograd_function()
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -67,97 +54,277 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
                 f"{operator} changes a tensor in place, from outside Python, and was given lazy "
                 "logits. Pass it logits.materialize()."
             )
-        if gradient.is_copy(operator, args):
-            original = args[0]
-            original._check_visible_to_autograd(str(operator))
-            dtype, device = (kwargs.get(x, getattr(original, x)) for x in ("dtype", "device"))
-            view = original._view._replace(dtype=dtype, device=device)
-            if dtype.is_floating_point and original._is_lazy():
-                return original._like(Formula(original._root, view, None))
-
-        def values(logits: Logits) -> Tensor:
-            logits = logits._current()
-            if logits._value() is None:
-                logits._root.observer.fall_back(str(operator))
-            # Autograd is off here, so a tensor computed now must not be kept.
-            return logits.materialize().detach()
-
-        args, kwargs = replace((args, kwargs), Logits, values)
+        for logits in found_in((args, kwargs), LogitsTensor):
+            logits._prepare()
+            logits._expect_real_gradient()
+        with torch.no_grad(), torch_compat.autograd_in_operator():
+            if gradient.is_copy(operator, args) and args[0]._memory.real is None:
+                copy = args[0]._view(args[0]._layout, detaches=True)
+                if operator.overloadpacket in (gradient.aten.clone, gradient.aten._to_copy):
+                    copy = copy.to(
+                        **{x: kwargs[x] for x in ("dtype", "device") if x in kwargs}, copy=True
+                    )
+                copy._is_traceable = False
+                return copy
+            use = str(operator)
+            args, kwargs = replace((args, kwargs), Logits, lambda x: x._real_memory(use).detach())
         return operator(*args, **kwargs)
 
-    @torch_compat.breaks_graph  # The compiler cannot trace this class.
-    def _call(self, function: Callable, *args: Any) -> Any:
-        return function(*args)
-
-    def _current(self) -> Logits:
-        if self._successor is None and self._state() != self._known_state:
-            self._adopt_history()
-        return super()._current()
-
-    def _formula(self) -> Formula:
-        return Formula(self._root, self._view, self if self._known_state[0] else None)
-
-    def _like(self, formula: Formula) -> Logits:
-        if formula.view.terms is not None:  # Their gradient goes through their sums.
-            return Logits(formula.lasting())
-        logits = LogitsTensor(formula)
-        if formula.root is self._root and formula.view.has_entries_of(self._view):
-            logits._changed_in_function = self._changed_in_function
-        return logits
-
-    def _check_visible_to_autograd(self, name: str) -> None:
-        tape = self._tape
-        if tape is None or not self._known_state[0]:
+    def _prepare(self) -> None:
+        if torch.compiler.is_compiling():
+            if self._root.is_output or not self._is_traceable:
+                _break_graph()
             return
-        if tape.edits != self._edits or tape.has_new_history(self._entry):
-            raise RuntimeError(
-                "These lazy logits were changed in place, and an autograd.Function would miss that "
-                "in its gradient. Write the change as `logits = logits / x`, or pass the Function "
-                "logits.materialize()."
-            )
+        if self._state() != self._known_state:
+            self._adopt_history()
+        if torch_compat.is_inside_autograd_function():
+            self._expect_real_gradient()
+
+    def _links(self) -> Links:
+        if self._stand_in is not None:
+            return self._stand_in._links()
+        if self._ports and self._edits == self._memory.edits:
+            return dict.fromkeys(self._ports, self)
+        return super()._links()
+
+    def _follow(self, links: Links) -> None:
+        if self._stand_in is not None:
+            return self._stand_in._follow(links)
+        self._ports, self._edits = tuple(links), self._memory.edits
+        with torch_compat.without_torch_function():
+            gradient.follow(links, self, replaces=self._known_state[0])
+        self._known_state = self._state()
+        return None
+
+    def _become(self, view: Logits) -> Logits:
+        self._stand_in = view
+        return super()._become(view)
+
+    def _own(self, attribute: str) -> Any:
+        """As PyTorch has it for this very tensor."""
+        with torch_compat.without_torch_function():
+            return getattr(Tensor, attribute).__get__(self)
 
     def _state(self) -> tuple[bool, int]:
         with torch_compat.without_torch_function():
             return Tensor.requires_grad.__get__(self), torch_compat.version(self)  # type: ignore[attr-defined]
 
+    def _expect_real_gradient(self) -> None:
+        """C++ or a custom Function uses this tensor, and its backward will not give a `Pending`."""
+        memory = self._memory
+        if not self._known_state[0]:
+            if self._is_tracked and not torch_compat.is_inside_autograd_function():
+                raise _changed_in_place()
+            return
+        if self._stand_in is not None or self._edits != memory.edits or _is_rewritten(memory):
+            raise _changed_in_place()
+        node = self._own("grad_fn")
+        if hasattr(node, "routes") or hasattr(node, "root"):
+            node.job_for = job_maker(self)
+
     def _adopt_history(self) -> None:
         """A custom Function has returned this tensor, so gradients must now pass through it."""
+        memory, was_tracked = self._memory, self._known_state[0]
         self._known_state = self._state()
-        if not self._known_state[0]:
+        if not self._known_state[0] or (was_tracked and memory.real is None):
             return
-        if self._changed_in_function or not self._is_lazy():
+        self._is_traceable, value = False, None
+        if not (memory.is_from_function or self._edits != memory.edits or self._has_few_classes()):
+            with torch.no_grad():
+                value = self._value(may_fold=False)
+        layout = Layout.contiguous(self._layout.shape)
+        if value is None or not value.node.has_port:
             # The Function's backward expects the whole gradient of what its forward computed.
-            real = gradient.rejoin(self, self._real("an autograd.Function"))
-            self._start_tape(Tape(lambda: real))
-            self._replay()
-        else:
-            self._view = self._view._replace(lineage=object())
-            self._start_tape(None)
+            real = self._real("an autograd.Function").contiguous()
+            memory = Memory(memory.value._replace(is_tracked=True, links={}))
+            memory.layout, memory.real = layout, gradient.rejoin(self, real)
+            memory.real_history = torch_compat.history(memory.real)
+            Logits.__init__(self, memory, layout)
+            self._edits = 0
+            return
+        ports: dict[Port, Port] = {}
+        node = with_ports(value.node, lambda port: ports.setdefault(port, Port(port)))
+        Logits.__init__(self, Memory(value._replace(node=node, is_tracked=True, links={})), layout)
+        self._ports, self._edits = tuple(ports.values()), 0
+        self._hook(lambda _: None)  # The Function's backward may want to read the gradient.
 
-    def _start_tape(self, tape: Tape | None) -> None:
-        self._tape, self._entry, self._edits = tape, 0, 0
+    def _hook(self, hook: Callable[[Tensor], Any]) -> Any:
+        """`hook` gets a gradient that is computed if it is used."""
+        real, accumulates = RealGradient.of(self), self._root.options.accumulate
+
+        @torch_compat.never_compiled_alone
+        def wrapped(given: Tensor | None) -> Tensor | None:
+            if isinstance(given, Pending) and real is not None:
+                given.compute = real.compute
+            result = hook(given)  # type: ignore[arg-type]
+            if result is None or result is given:
+                return None
+            if accumulates:  # Part of the gradient is in the weight's `.grad` by now.
+                raise RuntimeError(
+                    "accumulate=True cannot be used with a hook that replaces the gradient of lazy "
+                    "logits. Leave out accumulate, or put the hook on logits.materialize()."
+                )
+            if isinstance(result, Pending) or not isinstance(given, Pending) or is_leaf:
+                return result
+            if real is None:
+                raise gradient.unavailable("a hook")
+            return Pending.make(Spec.of(given), real.replaced(given.parts, result))
+
+        self._is_traceable = False
+        is_leaf = self._own("is_leaf")
+        with torch_compat.without_torch_function():
+            return Tensor.register_hook(self, wrapped)
+
+    @staticmethod
+    def _about_graph(call: Call) -> Any:
+        if torch.compiler.is_compiling():
+            _break_graph()
+        name, function = call.name, call.function
+        if function is torch.autograd.grad:
+            return _gradients(*call.args, **call.kwargs)
+        if name == "backward":
+            return _backward(function, call.args, call.kwargs)
+        retained = getattr(call.args[0], "_retained", None)
+        if name == "grad" and retained is not None and len(call.args) == 1:
+            return retained
+        args, kwargs = call.args, call.kwargs
+        if torch_compat.has_torch_function():  # Otherwise PyTorch asks about this very tensor.
+            sees_gradient = name in ("register_hook", "retain_grad")
+            args, kwargs = replace(
+                (args, kwargs), Logits, _observed if sees_gradient else _in_graph
+            )
+        first = args[0]
+        if not isinstance(first, LogitsTensor):
+            return function(*args, **kwargs)
+        if name in ("register_hook", "retain_grad"):
+            if not first._is_tracked:
+                raise RuntimeError(f"{name} needs a tensor that requires a gradient.")
+            return first._hook(args[1] if name == "register_hook" else _retainer(first))
+        with torch_compat.without_torch_function():
+            own = getattr(Tensor, name)
+            if callable(own):
+                return own(*args, **kwargs)
+            return own.__get__(first) if len(args) == 1 else own.__set__(*args)
+
+
+Logits._eager_class = LogitsTensor
+
+
+def of_root(root: Root) -> Logits:
+    """The lazy logits of a head's call."""
+    source, is_tracked = root.source, root.port is not None
+    node = Formula(root, run(root.tokens), root.port, root.transform)
+    tokens = tuple(source.inputs.shape[:-1])
+    memory = Memory(Value(node, tokens, -1, source.dtype, root.device, root, is_tracked, {}))
+    if torch.compiler.is_compiling():
+        return Logits(memory, memory.layout)
+    memory.is_from_function = torch_compat.is_inside_autograd_function()
+    logits = LogitsTensor(memory, memory.layout)
+    if root.port is not None:
+        gradient.root_link(root, logits)
+        logits._ports, logits._known_state = (root.port,), (True, 0)
+    return logits
 
 
 def as_tensor(logits: Logits) -> Tensor:
     """The same logits as a tensor: a lazy one if they are still lazy, and otherwise real."""
-    current = settled(logits, "a change in place")
-    return current if isinstance(current, Tensor) else LogitsTensor(current._formula())
+    if logits._memory.real is not None:
+        return logits._real(None)
+    if isinstance(logits, LogitsTensor):
+        return logits
+    with torch_compat.recording():
+        return logits._view(logits._layout)  # type: ignore[return-value]
 
 
-def _apply(name: str, function: Callable, args: tuple, kwargs: dict) -> Any:
-    if name not in _ABOUT_THE_GRAPH:
-        return apply(name, function, args, kwargs)
+def _in_graph(logits: Logits) -> Tensor:
+    """The tensor that has the present history of these logits."""
+    logits._prepare()
+    if isinstance(logits, LogitsTensor) and logits._memory.real is None:
+        if logits._stand_in is not None:
+            return _in_graph(logits._stand_in)
+        if logits._is_tracked and logits._edits != logits._memory.edits:
+            with torch_compat.recording():
+                logits._follow(logits._links())
+    return as_tensor(logits)
 
-    def own_tensor(logits: LogitsTensor) -> Tensor:
-        current: Any = logits._current()
-        if current._value() is not None:
-            return current._value()
-        if name == "register_hook" and current._entry and current._is_lazy():
-            current._start_tape(None)  # A replay from an earlier view would bypass the hook.
-        return current
 
-    args, kwargs = replace((args, kwargs), LogitsTensor, own_tensor)
-    if name == "register_hook" and isinstance(args[0], Logits) and args[0]._root.options.accumulate:
-        args = args[0], gradient.observing(args[1])
+def _observed(logits: Logits) -> Tensor:
+    """The tensor through which all the gradient of these logits passes."""
+    logits._prepare()
+    memory, root = logits._memory, logits._root
+    if root.was_traced and not root.is_output:
+        raise RuntimeError(
+            "Compiled code has used these lazy logits, and its gradient goes straight to the head. "
+            "To see the gradient of the logits, give that code logits.materialize()."
+        )
+    # Earlier readers went through the lazy tensor, and so does the real one.
+    is_both = memory.real is not None and not _is_rewritten(memory) and root.readers > 1
+    if is_both and isinstance(logits, LogitsTensor):
+        is_current = logits._ports and logits._edits == memory.edits
+        if is_current and logits._layout == memory.layout:
+            return logits
+    return _in_graph(logits)
+
+
+def _is_rewritten(memory: Memory) -> bool:
+    """Whether autograd has recorded a change in place to the real tensor."""
+    return memory.real is not None and torch_compat.history(memory.real) is not memory.real_history
+
+
+def _backward(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """`backward`, for outputs that may be lazy. A real gradient for them becomes a job."""
+    args, kwargs = replace((args, kwargs), Logits, _as_output)
     with torch_compat.without_torch_function():
-        return function(*args, **kwargs)
+        return (function if function is torch.autograd.backward else Tensor.backward)(
+            *args, **kwargs
+        )
+
+
+def _as_output(logits: Logits) -> Tensor:
+    if logits._has_few_classes() or logits._place() is None:
+        return logits._real("backward")
+    tensor = _in_graph(logits)
+    if isinstance(tensor, LogitsTensor):
+        tensor._expect_real_gradient()
+    return tensor
+
+
+def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple:
+    """`torch.autograd.grad`. The gradient of a lazy input is computed in full."""
+
+    outputs, wanted = replace(outputs, Logits, _as_output), replace(inputs, Logits, _observed)
+    with torch_compat.without_torch_function():
+        found = torch.autograd.grad(outputs, wanted, **options)
+    results = []
+    for logits, result in zip(wanted, found, strict=True):
+        if isinstance(result, Pending):
+            real = RealGradient.of(logits) if isinstance(logits, Logits) else None
+            if real is None:
+                raise gradient.unavailable("torch.autograd.grad")
+            result = real.compute(result.parts)
+        results.append(result)
+    return tuple(results)
+
+
+def _retainer(logits: LogitsTensor) -> Callable[[Tensor], None]:
+    owner = weakref.ref(logits)
+
+    def retain(given: Tensor) -> None:
+        if (logits := owner()) is not None and given is not None:
+            logits._retained = (
+                given * 1 if logits._retained is None else logits._retained + given * 1
+            )
+
+    return retain
+
+
+def _changed_in_place() -> RuntimeError:
+    return RuntimeError(
+        "These lazy logits were changed in place through another view, and an autograd.Function or "
+        "TorchScript would miss that in its gradient. Pass it logits.clone()."
+    )
+
+
+@torch_compat.breaks_graph
+def _break_graph() -> None:
+    pass

@@ -7,12 +7,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_LEAVES = (Tensor, int, float, str, torch.dtype, torch.device, slice)
+
+
+def found_in(tree: Any, kind: type) -> list[Any]:
+    """Each `kind` in nested containers."""
+    if isinstance(tree, kind):
+        return [tree]
+    if isinstance(tree, (dict, list, tuple)):
+        items = tree.values() if isinstance(tree, dict) else tree
+        return [found for item in items for found in found_in(item, kind)]
+    if tree is None or tree is ... or isinstance(tree, _LEAVES):
+        return []
+    if dataclasses.is_dataclass(tree) and hasattr(tree, "__dict__"):
+        return [x for x in vars(tree).values() if isinstance(x, kind)]
+    return []
+
 
 def replace(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """Nested containers with each `kind` changed. Containers that hold none are not rebuilt."""
     if isinstance(tree, kind):
         return change(tree)
-    if not holds(tree, kind):
+    if not found_in(tree, kind):
         return tree
     if isinstance(tree, dict):
         return type(tree)(**{key: replace(value, kind, change) for key, value in tree.items()})
@@ -21,12 +37,3 @@ def replace(tree: Any, kind: type, change: Callable[[Any], Any]) -> Any:
         return dataclasses.replace(tree, **fields)  # type: ignore[type-var]
     items = [replace(item, kind, change) for item in tree]
     return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
-
-
-def holds(tree: Any, kind: type) -> bool:
-    if isinstance(tree, (dict, list, tuple)):
-        return any(holds(x, kind) for x in (tree.values() if isinstance(tree, dict) else tree))
-    if isinstance(tree, (kind, Tensor, torch.dtype, torch.device, slice)):
-        return isinstance(tree, kind)
-    is_dataclass = dataclasses.is_dataclass(tree) and hasattr(tree, "__dict__")
-    return is_dataclass and any(isinstance(x, kind) for x in vars(tree).values())

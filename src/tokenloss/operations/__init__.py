@@ -1,14 +1,9 @@
-"""The PyTorch operations that lazy logits support. Importing a module registers its rules."""
+"""The PyTorch operations that lazy logits support. Importing a module registers its rules.
 
-from tokenloss.operations import (
-    arithmetic,
-    casts,
-    indexing,
-    losses,
-    padding,
-    reductions,
-    shapes,
-    terms,
-)
+The rules of the first two modules keep to what our kernels compute, and so are tried first.
+"""
 
-__all__ = ["arithmetic", "casts", "indexing", "losses", "padding", "reductions", "shapes", "terms"]
+# ruff: noqa: F401, I001
+from tokenloss.operations import formulas, statistics
+from tokenloss.operations import casts, classes, indexing, losses, pointwise, products
+from tokenloss.operations import reductions, tokens, writes

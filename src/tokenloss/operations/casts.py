@@ -1,52 +1,56 @@
-"""Casts and copies. A cast to a narrower dtype rounds nothing until the logits are real."""
+"""Casts and copies, and constants in the shape of the logits."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tokenloss.lazy.formula import Formula
-from tokenloss.lazy.rules import Deferred, rule
+from tokenloss.lazy.positions import run
+from tokenloss.lazy.rules import Call, general_rule, rule
+from tokenloss.lazy.values import Value, cast, filled_like
+
+_FORMATS = (None, torch.contiguous_format, torch.preserve_format)
 
 
 @rule("to")
 def _to(
-    formula: Formula,
+    value: Value,
     *args: Any,
     dtype: torch.dtype | None = None,
     device: Any = None,
     non_blocking: bool = False,
     copy: bool = False,
-) -> Deferred | Formula | None:
-    if sum(isinstance(x, bool) for x in args) > 1:  # `copy`, given by position
+) -> Value | None:
+    if sum([isinstance(x, bool) for x in args]) > 1:  # `copy`, given by position
         return None
-    view = formula.view
     keywords: Any = {x: y for x, y in (("dtype", dtype), ("device", device)) if y is not None}
-    like = torch.empty(0, dtype=view.dtype, device=view.device).to(*args, **keywords)
-    if not like.is_floating_point() or (like.is_meta and view.device.type != "meta"):
+    like = value.probe().to(*args, **keywords)
+    if like.is_complex() or (like.is_meta and value.device.type != "meta"):
         return None
-    if (like.dtype, like.device) == (view.dtype, view.device) and not copy:
-        return formula
-    return Deferred(view._replace(dtype=like.dtype, device=like.device))
+    if (like.dtype, like.device) == (value.dtype, value.device) and not copy:
+        return value
+    return cast(value, like.dtype)._replace(device=like.device)
 
 
 @rule("type_as")
-def _type_as(formula: Formula, other: Tensor) -> Deferred | Formula | None:
-    return _to(formula, other)
+def _type_as(value: Value, other: Tensor) -> Value | None:
+    return _to(value, other)
 
 
 @rule("type")
-def _type(formula: Formula, dtype: Any = None) -> Deferred | Formula | None:
-    return _to(formula, dtype) if isinstance(dtype, torch.dtype) else None
+def _type(value: Value, dtype: Any = None) -> Value | str | None:
+    if dtype is None:
+        return value.probe().type()
+    return _to(value, dtype) if isinstance(dtype, torch.dtype) else None
 
 
 @rule("cuda")
-def _cuda(formula: Formula) -> Deferred | Formula | None:
-    return formula if formula.view.device.type == "cuda" else _to(formula, "cuda")
+def _cuda(value: Value) -> Value | None:
+    return value if value.device.type == "cuda" else _to(value, "cuda")
 
 
 def _cast_to(name: str, target: Any) -> None:
-    rule(name)(lambda formula: _to(formula, target))
+    rule(name)(lambda value: _to(value, target))
 
 
 _cast_to("cpu", "cpu")
@@ -54,18 +58,34 @@ _cast_to("float", torch.float32)
 _cast_to("double", torch.float64)
 _cast_to("half", torch.float16)
 _cast_to("bfloat16", torch.bfloat16)
-
-
-@rule("contiguous")
-def _contiguous(formula: Formula) -> Deferred:
-    return Deferred(formula.view, may_alias=True)
+_cast_to("bool", torch.bool)
+_cast_to("int", torch.int32)
+_cast_to("long", torch.int64)
 
 
 @rule("clone")
-def _clone(formula: Formula, *, memory_format: Any = None) -> Deferred | None:
-    return Deferred(formula.view) if memory_format in (None, torch.contiguous_format) else None
+def _clone(value: Value, *, memory_format: Any = None) -> Value | None:
+    return value._replace() if memory_format in _FORMATS else None
 
 
-@rule("detach", "data")
-def _detach(formula: Formula, *assigned: Any) -> Deferred | None:
-    return None if assigned else Deferred(formula.view, may_alias=True, detaches=True)
+@general_rule("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+def _constant(call: Call) -> Value | None:
+    """As for a one-hot target, or for the padding that `Trainer.evaluate` adds across processes."""
+    (value, *args), options = call.args, dict(call.kwargs)
+    fill = 0 if "zeros" in call.name else 1
+    if "full" in call.name:
+        fill = options.pop("fill_value") if "fill_value" in options else args.pop()
+    if call.name.startswith("new"):
+        sizes = args[0] if len(args) == 1 and isinstance(args[0], (tuple, list)) else args
+        if len(sizes) != value.ndim or value.ndim < 2 or int(sizes[value.axis]) != value.classes:
+            return None
+        sizes = [int(x) for x in sizes]
+        del sizes[value.axis]
+        value = value._replace(tokens=tuple(sizes))
+    dtype = options.pop("dtype", None) or value.dtype
+    if options or dtype.is_complex or value.home.source.shard is not None:
+        return None
+    like = value._replace(
+        node=value.node.but(positions=run(torch.Size(value.tokens).numel())), dtype=dtype
+    )
+    return filled_like(like, fill)._replace(is_small=False)

@@ -1,7 +1,5 @@
-"""`F.cross_entropy`, `F.nll_loss` and `F.kl_div`."""
+"""The losses of `torch.nn.functional`."""
 
-import functools
-import math
 from typing import Any
 
 import torch
@@ -9,164 +7,210 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloss.backends.protocol import precise
-from tokenloss.lazy.formula import Formula
-from tokenloss.lazy.rules import Deferred, rule
+from tokenloss.checks import check_integer, check_number
+from tokenloss.lazy import reading, shared
+from tokenloss.lazy.rules import Call, call_of, general_rule, rule
+from tokenloss.lazy.values import Value
 from tokenloss.losses.cross_entropy import cross_entropy
 from tokenloss.losses.divergence import soft_cross_entropy
-from tokenloss.losses.keywords import ReductionName
-from tokenloss.operations.reading import for_loss, gathered, statistic
-from tokenloss.operations.terms import can_diverge, divergence, terms_of
-from tokenloss.torch_compat import has_saved_tensor_hooks
+from tokenloss.operations.formulas import is_formula
+from tokenloss.operations.pointwise import pointwise
+from tokenloss.operations.statistics import can_diverge, divergence
 
 _REDUCTIONS = ("mean", "sum", "none")
 
 
 @rule("cross_entropy")
 def _cross_entropy(
-    formula: Formula,
+    value: Value,
     target: Any,
     weight: Tensor | None = None,
     size_average: bool | None = None,
     ignore_index: int = -100,
     reduce: bool | None = None,
-    reduction: ReductionName = "mean",
+    reduction: Any = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor | None:
-    view = formula.view
-    is_logits = view.kind == "logits" or (view.kind == "logprobs" and view.factor == 1)
-    if not is_logits or not view.is_class_axis(min(view.ndim - 1, 1)):
+    check_number("label_smoothing", label_smoothing, least=0, most=1)
+    if not _fits(value, weight, size_average, reduce, reduction):
         return None
-    is_modern = size_average is None and reduce is None and reduction in _REDUCTIONS
-    if is_modern and isinstance(target, Formula) and weight is None and not label_smoothing:
-        return _against_lazy_probs(formula, target, reduction)
-    if (
-        not is_modern
-        or not isinstance(target, Tensor)
-        or (weight is not None and weight.requires_grad)
-    ):
-        return None
-    if weight is not None and weight.shape != (view.classes,):
-        return None
-    if target.is_floating_point():
-        if target.shape != view.shape or target.requires_grad:
+    is_plain = is_formula(value, "logits", "logprobs") and (
+        weight is None or not weight.requires_grad
+    )
+    if target.dtype.is_floating_point:
+        if target.shape != value.shape:
             return None
-        logits, temperature = for_loss(formula)
-        probs = target.movedim(view.axis, -1)
-        loss = soft_cross_entropy(
-            logits,
-            probs,
-            reduction=reduction,
-            temperature=temperature,
-            weight=weight,
-            label_smoothing=label_smoothing,
+        is_constant = isinstance(target, Tensor) and not target.requires_grad
+        if not (is_plain and is_constant and reading.goes_alone(value)):
+            return _against_probs(value, target, weight, reduction, label_smoothing)
+        logits: Any = reading.described(value)
+        options = {"reduction": reduction, "weight": weight, "label_smoothing": label_smoothing}
+        return _finished(
+            value, soft_cross_entropy(logits, target.movedim(value.axis, -1), **options)
         )
-    elif tuple(target.shape) != view.tokens:
+    if not isinstance(target, Tensor) or tuple(target.shape) != value.tokens:
         return None
-    elif _should_share(formula, reduction) and (weight is None or not label_smoothing):
-        loss = _from_shared_pass(formula, target, weight, ignore_index, reduction, label_smoothing)
-    else:
-        logits, temperature = for_loss(formula)
-        loss = cross_entropy(
-            logits,
-            target,
-            weight=weight,
-            ignore_index=ignore_index,
-            reduction=reduction,
-            label_smoothing=label_smoothing,
-            temperature=temperature,
-        )
-    return loss.to(view.device, precise(view.dtype))
+    check_integer("target", target)
+    if not (is_plain and reading.goes_alone(value)):
+        log_p = call_of("log_softmax", torch.log_softmax, value, value.axis)
+        return _from_entries(log_p, target, weight, ignore_index, reduction, label_smoothing)
+    root = value.node.root
+    wanted = sorted(shared.expected_statistics(root)) if root.can_share else []
+    loss = cross_entropy(
+        reading.described(value),  # type: ignore[call-overload]
+        target,
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        return_stats=wanted,
+    )
+    if wanted:
+        loss, stats = loss
+        target = target.to(root.device, torch.int64)
+        shared.remember(value.node, stats, target.clone(), target != ignore_index)
+    return _finished(value, loss)
 
 
 @rule("nll_loss")
 def _nll_loss(
-    formula: Formula,
+    value: Value,
     target: Any,
     weight: Tensor | None = None,
     size_average: bool | None = None,
     ignore_index: int = -100,
     reduce: bool | None = None,
-    reduction: ReductionName = "mean",
+    reduction: Any = "mean",
 ) -> Tensor | None:
+    if not isinstance(target, Tensor) or target.is_floating_point():
+        return None
+    if is_formula(value, "logprobs"):
+        return _cross_entropy(value, target, weight, size_average, ignore_index, reduce, reduction)
+    if not _fits(value, weight, size_average, reduce, reduction) or target.shape != value.tokens:
+        return None
+    check_integer("target", target)
+    return _from_entries(value, target, weight, ignore_index, reduction, 0.0)
+
+
+@general_rule("kl_div")
+def _kl_div(call: Call) -> Any:
+    """`KL(target || input)`."""
+    options = call.named("input", "target", "size_average", "reduce", "reduction", "log_target")
+    value, target = options["input"], options["target"]
+    reduction, log_target = options.get("reduction", "mean"), options.get("log_target", False)
+    if _is_deprecated(options) or reduction not in (*_REDUCTIONS, "batchmean"):
+        return None
+    is_pair = is_formula(value, "logprobs") and is_formula(
+        target, "logprobs" if log_target else "probs"
+    )
+    if reduction != "none" and is_pair and can_diverge(target, value):
+        divisor = {"sum": 1, "mean": value.shape.numel(), "batchmean": value.shape[0]}[reduction]
+        dtype = torch.promote_types(value.dtype, target.dtype)
+        return (divergence(target, value, "sum") / divisor).to(value.device, precise(dtype))
+    terms = pointwise("kl_div", _kl_terms, (value, target, log_target), {})
+    if terms is None or reduction != "batchmean":
+        return _reduced(terms, reduction)
+    return _reduced(terms, "sum") / value.shape[0]
+
+
+def _kl_terms(log_q: Tensor, p: Tensor, log_target: bool) -> Tensor:
+    return F.kl_div(log_q, p, reduction="none", log_target=log_target)
+
+
+@general_rule(
+    "l1_loss",
+    "mse_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+)
+def _pointwise_loss(call: Call) -> Any:
+    options = call.kwargs
+    is_weighted = call.name in ("l1_loss", "mse_loss") and options.get("weight") is not None
+    reduction = options.get("reduction", "mean")
     if (
-        formula.view.kind != "logprobs"
-        or not isinstance(target, Tensor)
-        or target.is_floating_point()
+        len(call.args) != 2
+        or _is_deprecated(options)
+        or reduction not in _REDUCTIONS
+        or is_weighted
     ):
         return None
-    return _cross_entropy(formula, target, weight, size_average, ignore_index, reduce, reduction)
+    terms = pointwise(call.name, call.function, call.args, options | {"reduction": "none"})
+    return _reduced(terms, reduction)
 
 
-@rule("kl_div")
-def _kl_div(
-    formula: Formula,
-    target: Any,
-    size_average: bool | None = None,
-    reduce: bool | None = None,
-    reduction: str = "mean",
-    log_target: bool = False,
-) -> Deferred | Tensor | None:
-    """`KL(target || input)`."""
-    view = formula.view
-    is_modern = size_average is None and reduce is None and reduction in (*_REDUCTIONS, "batchmean")
-    if not is_modern or not isinstance(target, Formula) or view.shape != target.view.shape:
-        return None
-    sides = (formula, "logprobs"), (target, "logprobs" if log_target else "probs")
-    for side, kind in sides:
-        if (side.view.kind, side.view.factor, side.view.axis) != (kind, 1, -1):
-            return None
-    if not can_diverge(target, formula):
-        return None
-    if reduction == "none":
-        function = functools.partial(F.kl_div, reduction="none", log_target=log_target)
-        return terms_of(formula, target, function, divergence(target, formula))
-    divisor = {"sum": 1, "mean": math.prod(view.shape), "batchmean": view.shape[0]}[reduction]
-    dtype = torch.promote_types(view.dtype, target.view.dtype)
-    return (divergence(target, formula, "sum") / divisor).to(view.device, precise(dtype))
-
-
-def _against_lazy_probs(formula: Formula, probs: Formula, reduction: str) -> Tensor | None:
-    """Cross-entropy against a teacher's softmax is their KL plus the teacher's entropy."""
-    if (probs.view.kind, probs.view.factor) != ("probs", 1) or not can_diverge(probs, formula):
-        return None
-    losses = divergence(probs, formula) + statistic(probs, "entropy")[..., 0]
-    losses = losses.to(formula.view.device, precise(formula.view.dtype))
-    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
-
-
-def _should_share(formula: Formula, reduction: str) -> bool:
-    """Whether to read the shared pass. If not, the loss makes the fastest pass for itself alone."""
-    root = formula.root
-    if not root.shares_passes:
-        return False
-    if formula.view.is_piece or (root.expects_readers and reduction == "none"):
-        return True
-    if root.expects_readers and not formula.wants_gradient:
-        return True
-    # A checkpoint's second run must choose as its first did, whatever has been read since.
-    shared = root.passes.get(formula.view.transform)
-    return shared is not None and shared.stats is not None and not has_saved_tensor_hooks()
-
-
-def _from_shared_pass(
-    formula: Formula,
+def _from_entries(
+    log_p: Value,
     target: Tensor,
     weight: Tensor | None,
     ignore_index: int,
     reduction: str,
     smoothing: float,
 ) -> Tensor:
-    target = target.to(formula.root.source.inputs.device, torch.int64)
+    """From each target's entry, and with smoothing from each row's sum."""
+    target = target.to(log_p.device, torch.int64)
     live = target != ignore_index
     target = target.where(live, 0)
-    losses = -gathered(formula, target[..., None], normalized=True)
-    if smoothing:
-        uniform = statistic(formula, "logsumexp") - statistic(formula, "mean_logit")
-        losses = (1 - smoothing) * losses + smoothing * uniform
-    losses, mass = losses[..., 0].where(live, 0), live
+    index = log_p.shaped(target.reshape(log_p.count, 1))
+    losses, mass = (
+        -call_of("gather", torch.gather, log_p, log_p.axis, index).reshape(live.shape),
+        live,
+    )
     if weight is not None:
         mass = weight.to(losses)[target.clamp(0, len(weight) - 1)] * live
         losses = losses * mass
+    if smoothing:
+        rows = (
+            log_p if weight is None else call_of("mul", torch.mul, log_p, _by_class(weight, log_p))
+        )
+        uniform = call_of("sum", torch.sum, rows, log_p.axis) / -log_p.classes
+        losses = (1 - smoothing) * losses + smoothing * uniform
+    losses = losses.where(live, 0)
     if reduction == "none":
         return losses
     return losses.sum() if reduction == "sum" else losses.sum() / mass.sum().where(live.any(), 1)
+
+
+def _against_probs(
+    value: Value, probs: Any, weight: Tensor | None, reduction: str, smoothing: float
+) -> Tensor | None:
+    log_p = call_of("log_softmax", torch.log_softmax, value, value.axis)
+    if smoothing:
+        probs = call_of(
+            "add",
+            torch.add,
+            call_of("mul", torch.mul, probs, 1 - smoothing),
+            smoothing / value.classes,
+        )
+    terms = call_of("mul", torch.mul, log_p, probs)
+    if terms is not None and weight is not None:
+        terms = call_of("mul", torch.mul, terms, _by_class(weight, value))
+    if terms is None:
+        return None
+    losses = -call_of("sum", torch.sum, terms, value.axis)
+    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+
+
+def _fits(value: Value, weight: Any, size_average: Any, reduce: Any, reduction: str) -> bool:
+    is_modern = size_average is None and reduce is None and reduction in _REDUCTIONS
+    is_weight = weight is None or (isinstance(weight, Tensor) and weight.shape == (value.classes,))
+    return is_modern and is_weight and value.is_class_axis(min(value.ndim - 1, 1))
+
+
+def _is_deprecated(options: dict[str, Any]) -> bool:
+    return options.get("size_average") is not None or options.get("reduce") is not None
+
+
+def _by_class(weight: Tensor, value: Value) -> Tensor:
+    return weight.view(-1, *[1] * (-1 - value.axis))
+
+
+def _finished(value: Value, loss: Tensor) -> Tensor:
+    return loss.to(value.device, precise(value.dtype))
+
+
+def _reduced(terms: Value | None, reduction: str) -> Any:
+    if terms is None or reduction == "none":
+        return terms
+    return call_of(reduction, torch.sum if reduction == "sum" else torch.mean, terms)

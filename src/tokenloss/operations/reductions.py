@@ -1,189 +1,212 @@
-"""Operations that give a few numbers for each token."""
+"""Sums, means and the like: over the classes, over tokens, or both."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import filled
-from tokenloss.lazy.formula import Formula
-from tokenloss.lazy.rules import Pinned, rule
-from tokenloss.losses.top_k import top_k
-from tokenloss.operations.reading import finished, for_loss, gathered, statistic
-from tokenloss.operations.terms import sums_of
+from tokenloss.backends.protocol import precise
+from tokenloss.lazy import reading
+from tokenloss.lazy.positions import broadcast, contiguous_strides, grid
+from tokenloss.lazy.rules import Call, call_of, general_rule
+from tokenloss.lazy.strips import Groups
+from tokenloss.lazy.values import Value, recorded
+from tokenloss.operations.sums import known_sums
 
-_DISTRIBUTIONS = ("logits", "logprobs", "probs")
+_FEW_TOKENS = 8  # A reduction over so many is one more step. Over more, it adds up strips.
+
+# Each gives a reduction over many axes if it is applied to one axis after another.
+_SEPARABLE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.sum,
+    "nansum": torch.nansum,
+    "prod": torch.prod,
+    "amax": torch.amax,
+    "amin": torch.amin,
+    "logsumexp": torch.logsumexp,
+    "any": torch.any,
+    "all": torch.all,
+}
 
 
-def entries(formula: Formula, ids: Tensor) -> Tensor | None:
-    """A view's own entries at the classes `ids`, which are `[*tokens, K]`."""
-    view = formula.view
-    if view.kind not in _DISTRIBUTIONS:
+@general_rule(*_SEPARABLE, "mean", "nanmean", "count_nonzero", "max", "min")
+def _reduction(call: Call) -> Any:
+    name, known = call.name, _named(call, "dim", "keepdim")
+    if known is None or (name in ("max", "min") and known.get("dim") is not None):
         return None
-    values = gathered(formula, ids, normalized=view.kind != "logits")
-    values = values.exp() if view.kind == "probs" else values
-    return values if view.factor == 1 else values * view.factor
-
-
-@rule("gather")
-def _gather(formula: Formula, dim: int, index: Tensor) -> Pinned | None:
-    view = formula.view
-    is_index = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
-    if not view.is_class_axis(dim) or not is_index or index.dim() != view.ndim:
+    value, dtype = known.pop("input"), known.pop("dtype", None)
+    dims, keepdim = _dims(value, known.pop("dim", None)), known.pop("keepdim", False)
+    if known or dims is None or (dtype is not None and not dtype.is_floating_point):
         return None
-    ids = index.movedim(view.axis, -1)
-    if any(size > most for size, most in zip(ids.shape, view.tokens, strict=False)):
-        return None
-    if tuple(ids.shape[:-1]) != view.tokens:  # The index may cover only the first tokens.
-        first = tuple(slice(size) for size in ids.shape[:-1])
-        formula = formula._replace(view=view.showing(formula.positions()[first], first))
-    values = entries(formula, ids)
-    return None if values is None else _pinned(formula, finished(view, values), ids, values)
-
-
-@rule("take_along_dim")
-def _take_along_dim(formula: Formula, indices: Tensor, dim: Any = None) -> Pinned | None:
-    view = formula.view
-    fits = view.axis == -1 and tuple(indices.shape[:-1]) == view.tokens
-    return _gather(formula, dim, indices) if fits else None
-
-
-@rule("logsumexp", "special_logsumexp")
-def _logsumexp(formula: Formula, dim: Any, keepdim: bool = False) -> Tensor | None:
-    view = formula.view
-    if view.kind != "logits" or not view.is_class_axis(dim):
-        return None
-    return finished(view, statistic(formula, "logsumexp"), keepdim)
-
-
-@rule("argmax")
-def _argmax(
-    formula: Formula, dim: Any = None, keepdim: bool = False, *, axis: Any = None
-) -> Tensor | None:
-    view, dim = formula.view, axis if dim is None else dim
-    if view.kind == "padded" and view.is_class_axis(dim):  # The argmax of a constant row is 0.
-        picked = formula.positions()
-        rows = formula._replace(view=view._replace(kind="logits", picked=picked.clamp(min=0)))
-        return finished(view, statistic(rows, "argmax").where(picked >= 0, 0), keepdim)
-    if not _keeps_order(formula, dim):
-        return None
-    return finished(view, statistic(formula, "argmax"), keepdim)
-
-
-@rule("max")
-def _max(formula: Formula, dim: Any = None, keepdim: bool = False) -> Pinned | None:
-    if not _keeps_order(formula, dim):
-        return None
-    return _largest(formula, statistic(formula, "argmax"), keepdim, torch.return_types.max)
-
-
-@rule("amax")
-def _amax(formula: Formula, dim: Any = None, keepdim: bool = False) -> Pinned | None:
-    # With a gradient, `amax` would have to share it among equal entries.
-    found = None if formula.wants_gradient else _max(formula, dim, keepdim)
-    return found and found._replace(result=found.result.values)
-
-
-@rule("topk")
-def _topk(
-    formula: Formula, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> Pinned | None:
-    if not _keeps_order(formula, dim) or not largest or not 0 < k <= formula.view.classes:
-        return None
-    if k == 1:
-        ids = statistic(formula, "argmax")
+    if name in ("mean", "nanmean") and not (dtype or value.dtype).is_floating_point:
+        return None  # for PyTorch to refuse
+    if name == "count_nonzero":
+        name, value = "sum", call_of("ne", torch.ne, value, 0)
+    if name == "nanmean":
+        counts = reduce("sum", call_of("eq", torch.eq, value, value), dims, keepdim)
+        result = call_of("div", torch.div, reduce("nansum", value, dims, keepdim), counts)
+    elif name == "mean":
+        result = _mean(value, dims, keepdim)
     else:
-        with torch.no_grad():
-            ids = top_k(for_loss(formula)[0], k).ids
-    return _largest(formula, ids, True, torch.return_types.topk)
+        result = reduce({"max": "amax", "min": "amin"}.get(name, name), value, dims, keepdim)
+    return result if result is None or dtype is None else call_of("to", Tensor.to, result, dtype)
 
 
-def _largest(formula: Formula, ids: Tensor, keepdim: bool, pair: Any) -> Pinned:
-    """The values have the logits' own dtype, since code compares them or scatters them back."""
-    values, view = filled(entries(formula, ids)), formula.view
-    result = finished(view, values, keepdim).to(view.dtype), finished(view, ids, keepdim)
-    return _pinned(formula, pair(result), ids, values)
-
-
-def _pinned(formula: Formula, result: Any, ids: Tensor, values: Tensor) -> Pinned:
-    """`ids` and `values` are copied, because the caller may change them."""
-    view = formula.view
-    ids = ids.to(view.device, torch.int64).clamp(0, view.classes - 1)
-    values, axis = values.detach().to(view.device, view.dtype, copy=True), view.axis
-    return Pinned(result, lambda real: real.movedim(axis, -1).scatter_(-1, ids, values))
-
-
-@rule("sum")
-def _sum(
-    formula: Formula,
-    dim: Any = None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
-    axis: Any = None,
-) -> Pinned | Tensor | None:
-    return _reduce(formula, axis if dim is None else dim, keepdim, dtype, mean=False)
-
-
-@rule("nansum")
-def _nansum(
-    formula: Formula, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
-) -> Pinned | Tensor | None:
-    """The plain sum, unless that is NaN. Then only the real logits show what to leave out."""
-    if torch.compiler.is_compiling():
+@general_rule("var", "std")
+def _variance(call: Call) -> Any:
+    has_dim = len(call.args) < 2 or not isinstance(call.args[1], bool)
+    known = _named(call, *(("dim", "unbiased", "keepdim") if has_dim else ("unbiased",)))
+    dims = None if known is None else _dims(known["input"], known.get("dim"))
+    if known is None or dims is None or not known["input"].dtype.is_floating_point:
         return None
-    sums = _reduce(formula, dim, keepdim, dtype, mean=False)
-    values = sums.result if isinstance(sums, Pinned) else sums
-    return None if values is None or values.isnan().any() else sums
+    value, keepdim, correction = (
+        known["input"],
+        known.get("keepdim", False),
+        known.get("correction"),
+    )
+    correction = int(known.get("unbiased", True)) if correction is None else correction
+    size, classes = math.prod([value.shape[x] for x in dims]), value.ndim + value.axis
+    if classes in dims:  # Each token's own variance, and that of the tokens' means
+        within, means = reading.compute(value.then(_variance_and_mean, classes=1), call.name)
+        within, means = value.shaped(within), value.shaped(means)
+        squares = (within + (means - means.mean(dims, True)).square()).sum(
+            dims, keepdim
+        ) * value.classes
+    else:
+        gaps = call_of("sub", torch.sub, value, _mean(value, dims, True))
+        squares = reduce("sum", call_of("square", torch.square, gaps), dims, keepdim)
+    result = call_of(
+        "mul", torch.mul, squares, 1 / (size - correction) if size > correction else math.nan
+    )
+    return result if call.name == "var" else call_of("sqrt", torch.sqrt, result)
 
 
-@rule("mean")
-def _mean(
-    formula: Formula,
-    dim: Any = None,
-    keepdim: bool = False,
-    *,
-    dtype: torch.dtype | None = None,
-    axis: Any = None,
-) -> Pinned | Tensor | None:
-    return _reduce(formula, axis if dim is None else dim, keepdim, dtype, mean=True)
+def _variance_and_mean(rows: Tensor) -> tuple[Tensor, Tensor]:
+    means = rows.mean(1, keepdim=True)
+    return (rows - means).square().mean(1, keepdim=True), means
 
 
-def _reduce(
-    formula: Formula, dim: Any, keepdim: bool, dtype: torch.dtype | None, mean: bool
-) -> Pinned | Tensor | None:
-    """A sum or a mean over the classes, and perhaps over token axes too."""
-    view = formula.view
-    dims = range(view.ndim) if dim is None else dim if isinstance(dim, (list, tuple)) else [dim]
-    is_floating = dtype is None or dtype.is_floating_point
-    has_sums = view.kind in (*_DISTRIBUTIONS, "terms")
-    if not has_sums or not is_floating or not any(view.is_class_axis(x) for x in dims):
+@general_rule("norm", "linalg_vector_norm", "linalg_norm")
+def _norm(call: Call) -> Any:
+    known = _named(call, "p" if call.name == "norm" else "ord", "dim", "keepdim")
+    dims = None if known is None else _dims(known["input"], known.get("dim"))
+    if known is None or dims is None or known.get("dtype") is not None:
         return None
-    sums = finished(view, _sums(formula) * (view.factor / view.classes if mean else view.factor))
-    result = (sums.mean if mean else sums.sum)(tuple(dims), keepdim, dtype=dtype)
-    if (view.kind, view.factor) != ("probs", 1):
-        return result
-    # `Categorical` divides by this sum of exactly 1, and then checks the real probabilities' sum.
-    axis = view.axis
-    return Pinned(result.to(dtype or view.dtype), lambda real: real.div_(real.sum(axis, True)))
+    value, order = known["input"], known.get("p", known.get("ord"))
+    is_of_matrix = call.name == "linalg_norm" and order not in (None, "fro") and len(dims) > 1
+    order = 2 if order in (None, "fro") else order
+    if is_of_matrix or isinstance(order, str) or order == 0 or value.ndim + value.axis not in dims:
+        return None
+    (rows,) = reading.compute(value.then(torch.linalg.vector_norm, order, 1, classes=1), call.name)
+    return torch.linalg.vector_norm(value.shaped(rows), order, dims, known.get("keepdim", False))
 
 
-def _sums(formula: Formula) -> Tensor:
-    """Each token's sum over the classes, before the view's factor."""
-    view = formula.view
-    if view.kind == "terms":
-        return sums_of(formula)
-    if view.kind == "probs":  # 1, with a gradient of 0, and NaN if the logits are
-        return (0 * statistic(formula, "logsumexp")).exp()
-    means = statistic(formula, "mean_logit")
-    if view.kind == "logprobs":
-        means = means - statistic(formula, "logsumexp")
-    return means * view.classes
+def reduce(name: str, value: Value, dims: tuple[int, ...], keepdim: bool) -> Any:
+    """A separable reduction. It is lazy if it keeps the classes and goes over a few tokens."""
+    function, classes = _SEPARABLE[name], value.ndim + value.axis
+    if classes not in dims:
+        return _over_tokens(name, value, dims, keepdim)
+    sums = (
+        known_sums(value) if name == "sum" else _known_nansums(value) if name == "nansum" else None
+    )
+    if sums is not None:
+        rows = value.shaped(sums)
+    elif name in ("amax", "logsumexp") and len(dims) > 1:  # A kernel may give these too.
+        rows = call_of(name, function, value, value.axis, True)
+    else:
+        rows = value.shaped(reading.compute(value.then(function, 1, classes=1), name)[0])
+    if rows.is_floating_point():
+        rows = rows.to(value.dtype if name in ("amax", "amin") else precise(value.dtype))
+    for dim in sorted(dims, reverse=True) if name == "prod" else ():
+        rows = rows.prod(dim, keepdim)
+    return rows if name == "prod" else function(rows, dims, keepdim)
 
 
-def _keeps_order(formula: Formula, dim: Any) -> bool:
-    """Whether the largest entries along `dim` are those of the largest logits."""
-    view = formula.view
-    is_increasing = view.kind in _DISTRIBUTIONS and 0 < view.factor < math.inf
-    return is_increasing and type(dim) is int and view.is_class_axis(dim)
+def _known_nansums(value: Value) -> Tensor | None:
+    """The plain sums, unless one is NaN. Then only the rows themselves show what to leave out."""
+    sums = None if torch.compiler.is_compiling() else known_sums(value)
+    return None if sums is None or sums.isnan().any() else sums
+
+
+def _mean(value: Value, dims: tuple[int, ...], keepdim: bool) -> Any:
+    sums, size = reduce("sum", value, dims, keepdim), math.prod([value.shape[x] for x in dims])
+    return None if sums is None else call_of("div", torch.div, sums, size)
+
+
+def _over_tokens(name: str, value: Value, dims: tuple[int, ...], keepdim: bool) -> Any:
+    classes, strides = value.ndim + value.axis, contiguous_strides(value.tokens)
+    axes = [x - (x > classes) for x in dims]
+    kept = tuple([1 if at in axes else size for at, size in enumerate(value.tokens)])
+    tokens = kept if keepdim else tuple([x for at, x in enumerate(kept) if at not in axes])
+    axis = value.axis if keepdim else value.axis + sum([x > classes for x in dims])
+    size = math.prod([value.tokens[x] for x in axes])
+    if 0 < size <= _FEW_TOKENS:
+        starts = [0]
+        for at in axes:
+            starts = [x + y * strides[at] for x in starts for y in range(value.tokens[at])]
+        parts = [value.take(grid(kept, strides, start), tokens) for start in starts]
+        dtype = _SEPARABLE[name](value.probe()[None], 0).dtype
+        result = recorded(
+            name + " of a few", _of_stack, (_SEPARABLE[name], *parts), {}, value.classes
+        )
+        return result._replace(axis=axis).typed(dtype)
+    if name in ("any", "all"):
+        hits = call_of(
+            "ne" if name == "any" else "eq", torch.ne if name == "any" else torch.eq, value, 0
+        )
+        counts = _over_tokens("sum", hits, dims, keepdim)
+        return counts != 0 if name == "any" else counts == 0
+    if name == "nansum":
+        return _over_tokens(
+            "sum",
+            call_of("where", torch.where, call_of("isnan", torch.isnan, value), 0.0, value),
+            dims,
+            keepdim,
+        )
+    if name == "logsumexp" and size:
+        top = _over_tokens("amax", value._replace(is_tracked=False, links={}), dims, True)
+        top = top.where(top.isfinite(), 0).to(precise(top.dtype))
+        masses = call_of("exp", torch.exp, call_of("sub", torch.sub, value, top))
+        return _over_tokens("sum", masses, dims, keepdim).log() + (
+            top if keepdim else top.squeeze(dims)
+        )
+    is_extreme = name in ("amax", "amin") and size > 0 and value.dtype.is_floating_point
+    if name != "sum" and (not is_extreme or value.is_tracked):
+        return None
+    index = broadcast(kept, value.tokens).tensor(value.home.device)
+    (rows,) = reading.compute(value, name, Groups(index, math.prod(kept), name))  # type: ignore[arg-type]
+    rows = rows.to(
+        value.dtype
+        if is_extreme
+        else precise(value.dtype)
+        if rows.is_floating_point()
+        else rows.dtype
+    )
+    return value._replace(tokens=tokens, axis=axis).shaped(rows)
+
+
+def _of_stack(function: Callable[..., Tensor], *parts: Tensor) -> Tensor:
+    return function(torch.stack(parts), 0)
+
+
+def _named(call: Call, *positional: str) -> dict[str, Any] | None:
+    """The arguments by name, if the first is lazy."""
+    if not call.args or not isinstance(call.args[0], Value) or len(call.args) > 1 + len(positional):
+        return None
+    known = dict(zip(("input", *positional), call.args, strict=False))
+    for key, x in call.kwargs.items():
+        if x is not None:
+            known[{"axis": "dim", "keepdims": "keepdim"}.get(key, key)] = x
+    return known
+
+
+def _dims(value: Value, dim: Any) -> tuple[int, ...] | None:
+    """Distinct axes, counted from the front."""
+    dims = dim if isinstance(dim, (list, tuple)) else [dim]
+    if dim is None or not dims:
+        return tuple(range(value.ndim))
+    if not all([type(x) is int and -value.ndim <= x < value.ndim for x in dims]):
+        return None
+    found = tuple(sorted([x % value.ndim for x in dims]))
+    return found if len(set(found)) == len(found) else None

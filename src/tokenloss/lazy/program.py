@@ -1,0 +1,254 @@
+"""An expression as a list of calls, which runs on any strip of its tokens."""
+
+import contextlib
+import types
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tokenloss.backends.protocol import LogitsSource
+from tokenloss.engine.spec import Options
+from tokenloss.lazy.nodes import Formula, Joined, Leaf, Node, Number, Operand, Step, ordered
+from tokenloss.lazy.observer import Observer
+from tokenloss.lazy.pins import pinned
+from tokenloss.lazy.positions import run
+from tokenloss.lazy.root import existing, private_root
+
+COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge", "sign", "sgn", "heaviside", "isclose"))
+FEWEST_COMPILED = 2**22
+"""Entries. For fewer, a compilation would never pay."""
+
+# These make tensors that no compiler can fuse away, and `sort` needs a large workspace.
+_WORKSPACE = {"sort": 12, "argsort": 12, "kthvalue": 12, "median": 12, "topk": 6, "kernel": 0}
+_KERNEL_TEMPORARIES = 18  # on the PyTorch backend
+_compiled: dict[str, Callable[..., Any] | None] = {}  # None if compiling failed
+
+
+class Described(NamedTuple):
+    """Logits for a tokenloss function to use at once, without the guards of lazy logits."""
+
+    source: LogitsSource
+    options: Options
+
+
+class _Slot(NamedTuple):
+    """Stands for an argument: entry `place` of the inputs, the numbers or the results."""
+
+    among: int
+    place: int
+
+
+_INPUTS, _NUMBERS, _RESULTS = range(3)
+_Call = tuple[Callable[..., Any], tuple, tuple[tuple[str, Any], ...]]
+
+
+class Program:
+    """
+    Attributes:
+        inputs: the distinct leaves. `run` takes their raw rows, in this order.
+        count: the number of tokens.
+    """
+
+    def __init__(self, node: Node, dtype: torch.dtype, is_real: bool = False) -> None:
+        """It computes in `dtype`. With `is_real`, the caller will see the rows themselves."""
+        nodes = ordered(node, into_parts=True)
+        steps = [x for x in nodes if isinstance(x, Step)]
+        self.count, self.dtype = node.positions.count, dtype
+        self.inputs: list[Leaf] = []
+        self._calls: list[_Call] = []
+        self._numbers: list[float] = []
+        self._widths: list[int] = []
+        self._known: dict[tuple, _Slot] = {}
+        self._has_kernel = any(x.is_kernel for x in steps)
+        self._workspace = sum(_WORKSPACE.get(x.name, 0) * x.inputs[0].classes for x in steps)
+        is_exact = is_real or any(x.name in COMPARISONS for x in steps)
+        is_exact = is_exact and not torch.compiler.is_compiling()
+        slots: dict[Node, _Slot] = {}
+        for each in nodes:
+            slot = self._add(each, slots)
+            if is_exact and not isinstance(each, Operand) and each.pins and self.count:
+                table = each.pins.table(each.positions, each.classes)
+                slot = self._call(pinned, each.classes, slot, *map(self._table, table))
+            slots[each] = slot
+        if slots[node].place != len(self._calls) - 1:  # The last call gives the result.
+            self._calls.append((_same, (slots[node],), ()))
+
+    def row_bytes(self, with_gradient: bool, is_compiled: bool) -> int:
+        """An upper bound on what each token needs while the program runs."""
+        inputs = [x.root.source.classes for x in self.inputs if not _is_whole(x)]
+        widest = max(*inputs, *self._widths)
+        numbers = self._workspace + (4 if with_gradient else 2) * sum(inputs)
+        if not self._has_kernel:
+            numbers += (
+                0 if is_compiled else sum(self._widths) + (4 if with_gradient else 2) * widest
+            )
+        elif self.inputs[0].root.device.type != "cuda":
+            numbers += _KERNEL_TEMPORARIES * widest
+        return numbers * self.dtype.itemsize
+
+    def compiled(self, device: torch.device) -> bool:
+        """Whether strips of this program go through `torch.compile`."""
+        entries = self.count * max(self._widths)
+        if not may_compile(device) or self._has_kernel or entries < FEWEST_COMPILED:
+            return False
+        return len(self._calls) > 1 and _compiled.get(self._key(), True) is not None
+
+    def run(self, rows: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        return _run(self._calls, self.dtype, rows, self._numbers)
+
+    def run_compiled(self, rows: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Each structure is compiled once, for any number of tokens and any numbers."""
+        key, pairs = self._key(), zip(self.inputs, rows, strict=True)
+        if key not in _compiled:
+            _compiled[key] = _compile(tuple(self._calls), self.dtype)
+        by_token = [x for leaf, x in pairs if not _is_whole(leaf)]
+        function = _compiled[key]
+        if function is None or len(by_token[0]) < 2:  # A size of 1 would be compiled apart.
+            return self.run(rows)
+        for each in by_token:
+            torch._dynamo.maybe_mark_dynamic(each, 0)
+        numbers = torch.tensor(self._numbers, dtype=self.dtype)
+        return function(list(rows), numbers.to(rows[0].device, non_blocking=True))
+
+    def give_up_compiling(self, error: Exception, observer: Observer) -> None:
+        _compiled[self._key()] = None
+        observer.warn_once(
+            "tokenloss could not compile the code that uses the logits, so it runs more slowly. It "
+            f"is still fused. The cause was {type(error).__name__}: {str(error).splitlines()[0]}"
+        )
+
+    def _key(self) -> str:
+        inputs = [(x.root.source.classes, x.root.row_dtype, x.root.device) for x in self.inputs]
+        return repr((self._calls, inputs, self.dtype))
+
+    def _add(self, node: Node, slots: dict[Node, _Slot]) -> _Slot:
+        if isinstance(node, Formula):
+            return self._formula(node)
+        if isinstance(node, Operand):
+            return self._call(_same, node.classes * (node.shape is None), self._input(node))
+        if isinstance(node, Joined):
+            whole = self._call(_cat, node.classes, *[slots[x] for x in node.parts])
+            return self._call(node.positions.of, node.classes, whole)
+        assert isinstance(node, Step)
+
+        def argument(value: Any) -> Any:
+            return slots[value] if isinstance(value, Node) else value
+
+        named = tuple([(name, argument(x)) for name, x in node.kwargs.items()])
+        return self._call(
+            node.function, node.classes, *[argument(x) for x in node.args], named=named
+        )
+
+    def _formula(self, node: Formula) -> _Slot:
+        scale, softcap, classes = node.transform
+        if self._has_kernel:
+            options = Options(node.root.options.backend)
+            return self._call(_described, 0, self._input(node), scale, softcap, classes, options)
+        slot = self._call(_first, classes, self._input(node), classes)
+        if softcap is not None:
+            slot = self._call(torch.mul, classes, slot, Number(scale / softcap))
+            slot, scale = self._call(torch.tanh, classes, slot), softcap
+        if scale != 1:
+            slot = self._call(torch.mul, classes, slot, Number(scale))
+        if node.kind != "logits":
+            function = torch.softmax if node.kind == "probs" else torch.log_softmax
+            slot = self._call(function, classes, slot, -1)
+        if node.factor != 1:
+            slot = self._call(torch.mul, classes, slot, Number(node.factor))
+        return slot
+
+    def _input(self, leaf: Leaf) -> _Slot:
+        for index, known in enumerate(self.inputs):
+            is_same = known.root is leaf.root and known.port is leaf.port
+            if is_same and known.positions.equals(leaf.positions):
+                return _Slot(_INPUTS, index)
+        self.inputs.append(leaf)
+        return _Slot(_INPUTS, len(self.inputs) - 1)
+
+    def _table(self, table: Tensor) -> _Slot:
+        return self._call(
+            _same, 0, self._input(Operand(private_root(table), run(len(table)), None))
+        )
+
+    def _call(
+        self, function: Callable[..., Any], width: int, *args: Any, named: tuple = ()
+    ) -> _Slot:
+        """A call that has been made before is not made again."""
+        key = None if torch.compiler.is_compiling() else (function, repr((args, named)))
+        if key is not None and key in self._known:
+            return self._known[key]
+        given = []
+        for value in args:
+            if isinstance(value, Number):
+                self._numbers.append(value.value)
+                value = _Slot(_NUMBERS, len(self._numbers) - 1)
+            given.append(value)
+        self._calls.append((function, tuple(given), named))
+        self._widths.append(width)
+        slot = _Slot(_RESULTS, len(self._calls) - 1)
+        if key is not None:
+            self._known[key] = slot
+        return slot
+
+
+def may_compile(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
+    """A program has chosen its dtypes already."""
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def _is_whole(leaf: Leaf) -> bool:
+    return isinstance(leaf, Operand) and leaf.shape is not None
+
+
+def _run(
+    calls: Sequence[_Call], dtype: torch.dtype, rows: Sequence[Tensor], numbers: Any
+) -> tuple[Tensor, ...]:
+    results: list[Any] = []
+    known = rows, numbers, results
+    for function, args, named in calls:
+        given = [known[x.among][x.place] if isinstance(x, _Slot) else x for x in args]
+        keywords = {k: known[x.among][x.place] if isinstance(x, _Slot) else x for k, x in named}
+        result = function(*given, **keywords)
+        if isinstance(result, Tensor) and result.is_floating_point():
+            result = result.to(dtype)
+        results.append(result)
+    last = (results[-1],) if isinstance(results[-1], Tensor) else tuple(results[-1])
+    return tuple([x[:, None] if x.dim() == 1 else x for x in last])
+
+
+def _compile(calls: tuple[_Call, ...], dtype: torch.dtype) -> Callable[..., Any]:
+    def program(rows: list[Tensor], numbers: Tensor) -> tuple[Tensor, ...]:
+        return _run(calls, dtype, rows, numbers)
+
+    # The compiler keeps only a few graphs for each code object, so each program gets its own.
+    code = program.__code__.replace(co_name=f"program_{len(_compiled)}")
+    own = types.FunctionType(code, program.__globals__, closure=program.__closure__)
+    return torch.compile(own, fullgraph=True, dynamic=False)
+
+
+def _same(rows: Tensor) -> Tensor:
+    return rows
+
+
+def _first(rows: Tensor, classes: int) -> Tensor:
+    return rows if classes >= rows.shape[1] else rows[:, :classes]
+
+
+def _cat(*parts: Tensor) -> Tensor:
+    return torch.cat(parts)
+
+
+def _described(
+    rows: Tensor, scale: float, softcap: float | None, classes: int, options: Options
+) -> Described:
+    return Described(
+        existing(rows)._replace(scale=scale, softcap=softcap, classes=classes), options
+    )

@@ -1,0 +1,333 @@
+"""Lazy logits keep the values of the moment at which they were made, or raise."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tokenloss
+from lazy import idioms
+from reference import HERE, make
+from tokenloss import _measure
+
+pytestmark = pytest.mark.filterwarnings("ignore:tokenloss")
+on_a_cpu = pytest.mark.parametrize("device", ["cpu"])  # A failed assert would end a GPU's context.
+
+USES = {
+    "loss": lambda z, y: tokenloss.cross_entropy(z, y),
+    "plain loss": idioms.ce,
+    "materialize": lambda z, y: z.materialize() if isinstance(z, tokenloss.Logits) else z,
+    "index": lambda z, y: tokenloss.logprobs(z[[0, 1]], y[:2]),
+    "argmax": lambda z, y: z.argmax(-1),
+    "gather": lambda z, y: z.gather(-1, y[..., None]),
+    "program": lambda z, y: z.sin().sum(-1),
+    "classes": lambda z, y: z[..., 100:].logsumexp(-1),
+    "support": lambda z, y: tokenloss.logprobs(z, y, support=y[..., None] // 2),
+    "top_k": lambda z, y: tokenloss.top_k(z, 3).ids,
+    "fall-back": lambda z, y: z.tril(),
+}
+OPTIMIZERS = {
+    "SGD": lambda x: torch.optim.SGD(x, lr=1.0),
+    "AdamW": lambda x: torch.optim.AdamW(x, lr=1.0),
+    "fused Adam": lambda x: torch.optim.Adam(x, lr=1.0, fused=True),
+}
+
+
+def problem_on(device=HERE.device, source="linear", **options):
+    place = type(HERE)(device=device, backend="auto")
+    return make(place, source, torch.float64, **options)
+
+
+def with_gradients(value, tensors):
+    return value, value.requires_grad and torch.autograd.grad(value.sum(), list(tensors))
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_small_operands_may_change(use, mode):
+    with mode():
+        problem = problem_on(bias=True, rank=2)
+        expected = with_gradients(
+            USES[use](problem.full(), problem.target), problem.tensors.values()
+        )
+        logits = problem.lazy()
+        for name in "hidden", "bias", "down", "up":
+            problem.tensors[name].detach().add_(1)
+        problem.tensors["weight"].data = problem.tensors["weight"].data * 2
+        found = with_gradients(USES[use](logits, problem.target), problem.tensors.values())
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_logits_outlast_an_optimisers_step(name, use):
+    problem = problem_on(bias=True)
+    optimizer = OPTIMIZERS[name](list(problem.tensors.values()))
+    expected, logits = USES[use](problem.full(), problem.target), problem.lazy()
+    idioms.ce(logits, problem.target).backward()
+    optimizer.step()
+    torch.testing.assert_close(USES[use](logits, problem.target), expected)
+
+
+@pytest.mark.parametrize("trained", ["weight", "bias"])
+@pytest.mark.parametrize("way", ["closure", "compiled model", "one graph", "compiled reader"])
+def test_a_heads_logits_outlast_the_step(way, trained):
+    torch.compiler.reset()
+    head = tokenloss.Head(8, 50, bias=True, lazy=True, strict=True, device=HERE.device)
+    head.weight.requires_grad_(trained == "weight")
+    optimizer = OPTIMIZERS["fused Adam"]([getattr(head, trained)])
+    hidden, target = torch.randn(6, 8, device=HERE.device), torch.arange(6, device=HERE.device)
+
+    def model(hidden):  # as in nanoGPT
+        logits = head(hidden)
+        return logits, F.cross_entropy(logits.view(-1, 50), target)
+
+    def read(logits):
+        return logits.logsumexp(-1)
+
+    if way in ("compiled model", "one graph"):
+        model = torch.compile(model, backend="aot_eager", fullgraph=way == "one graph")
+    if way == "compiled reader":
+        read = torch.compile(read, backend="aot_eager")
+    for _ in range(2):
+        expected, made = F.linear(hidden, head.weight, head.bias).logsumexp(-1), []
+
+        def closure(made=made):
+            made += model(hidden)
+            made[1].backward()
+
+        optimizer.step(closure) if way == "closure" else (closure(), optimizer.step())
+        torch.testing.assert_close(read(made[0] * 1.0), expected)
+
+
+def test_a_whole_step_may_be_compiled():
+    torch.compiler.reset()
+    stock = torch.nn.Linear(8, 50, device=HERE.device)
+    ours = tokenloss.Head.from_linear(copy.deepcopy(stock), lazy=True, strict=True)
+    hidden, target = torch.randn(6, 8, device=HERE.device), torch.arange(6, device=HERE.device)
+    for head in stock, ours:
+        optimizer = torch.optim.SGD(head.parameters(), lr=0.5)
+
+        def step(head=head, optimizer=optimizer):
+            loss = F.cross_entropy(head(hidden), target)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss
+
+        step = torch.compile(step, backend="aot_eager") if head is ours else step
+        for _ in range(3):
+            step()
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+def test_a_teacher_may_be_trained_before_the_students_backward():
+    student, teacher = problem_on(), problem_on(seed=1)
+    optimizer = OPTIMIZERS["AdamW"]([teacher.tensors["weight"]])
+
+    def gradients(logits_of):
+        theirs = logits_of(teacher)
+        loss = tokenloss.kl_divergence(logits_of(student), theirs.detach(), reduction="none").sum()
+        if isinstance(theirs, tokenloss.Logits):
+            idioms.ce(theirs, teacher.target).backward()
+            optimizer.step()
+        return torch.autograd.grad(loss, list(student.tensors.values()))
+
+    expected = gradients(lambda x: x.full())
+    student.options["memory_budget"] = "400KiB"  # so that backward reads the teacher again
+    torch.testing.assert_close(gradients(lambda x: x.lazy()), expected)
+
+
+@pytest.mark.parametrize("kept", ["nothing", "the loss", "the logits"])
+def test_a_step_copies_the_weight_only_while_logits_need_it(kept):
+    head = tokenloss.Head(512, 4096, lazy=True, device=HERE.device)
+    hidden, target = torch.randn(8, 512, device=HERE.device), torch.arange(8, device=HERE.device)
+    optimizer, held = torch.optim.SGD(head.parameters(), lr=0.1), {}
+
+    def backward():
+        logits = head(hidden)
+        loss = F.cross_entropy(logits, target) + logits.logsumexp(-1).mean()
+        loss.backward()
+        held["results"] = {"nothing": None, "the loss": loss, "the logits": logits}[kept]
+
+    backward()
+    copies = _measure.peak_bytes(optimizer.step, hidden.device) / head.weight.nbytes
+    assert round(copies) == (kept == "the logits")
+
+
+@pytest.mark.parametrize("detaches", [False, True])
+def test_the_next_training_call_drops_the_copy_unless_the_logits_were_detached(detaches):
+    head, hidden = tokenloss.Head(8, 50, lazy=True), torch.randn(6, 8)
+    expected, logits = F.linear(hidden, head.weight).sin().sum(-1), head(hidden)
+    logits.logsumexp(-1).sum().backward()
+    old = logits.detach() if detaches else logits
+    torch.optim.SGD(head.parameters(), lr=1.0).step()
+    with torch.no_grad():
+        head(hidden)
+    torch.testing.assert_close(old.sin().sum(-1), expected)
+    head(hidden)
+    if detaches:
+        torch.testing.assert_close(old.sin().sum(-1), expected)
+    else:
+        with pytest.raises(RuntimeError, match=r"stale.*next training call"):
+            old.sin().sum(-1)
+
+
+CHANGES = {
+    "in place": lambda x: x.detach()[5, 3].add_(1),
+    "all through data": lambda x: x.data.mul_(0.9),
+    "one row through data": lambda x: x.data[201].zero_(),
+    "one column through data": lambda x: x.data[:, 13].zero_(),
+    "freed": lambda x: x.untyped_storage().resize_(0),
+}
+
+
+@on_a_cpu
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("change", CHANGES)
+def test_any_other_change_of_the_weight_raises(change, use, device):
+    problem = problem_on(device, width=64)
+    logits = problem.lazy()
+    CHANGES[change](problem.tensors["weight"])
+    with pytest.raises(RuntimeError, match="stale: the head's weight"):
+        USES[use](logits, problem.target)
+
+
+@on_a_cpu
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("source", ["linear", "dense"])
+@pytest.mark.parametrize("use", ["loss", "materialize", "index", "program"])
+def test_a_change_is_noticed_in_any_grad_mode(mode, source, use, device):
+    with mode():
+        problem = problem_on(device, source)
+        logits = problem.lazy()
+        problem.tensors["weight" if source == "linear" else "logits"].detach().mul_(2)
+        with pytest.raises(RuntimeError, match="stale"):
+            USES[use](logits, problem.target)
+
+
+@on_a_cpu
+@pytest.mark.parametrize("use", ["loss", "materialize", "argmax"])
+def test_compiled_code_notices_a_change(use, device):
+    torch.compiler.reset()
+    problem = problem_on(device)
+    function = torch.compile(USES[use], backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(
+        function(problem.lazy(), problem.target), USES[use](problem.full(), problem.target)
+    )
+    logits = problem.lazy()
+    problem.tensors["weight"].detach().mul_(2)
+    with pytest.raises(RuntimeError, match="stale"):
+        function(logits, problem.target)
+
+
+@on_a_cpu
+@pytest.mark.parametrize("side", [0, 1], ids=["student", "teacher"])
+@pytest.mark.parametrize("kind", ["kernel", "compiled kernel", "program"])
+def test_backward_notices_a_change(side, kind, device):
+    torch.compiler.reset()
+    problems = [problem_on(device, seed=seed, memory_budget="400KiB") for seed in (0, 1)]
+
+    def loss(*tensors):
+        z, t = (tokenloss.linear(*x, memory_budget="400KiB") for x in (tensors[:2], tensors[2:]))
+        if kind == "program":
+            return torch.minimum(z, t.detach()).sum()
+        return tokenloss.kl_divergence(z, t, reduction="none").sum()
+
+    if kind == "compiled kernel":
+        loss = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    value = loss(*(x for problem in problems for x in problem.tensors.values()))
+    problems[side].tensors["weight"].data.mul_(0.9)
+    with pytest.raises(RuntimeError, match="stale"):
+        value.backward()
+
+
+@pytest.mark.parametrize("use", ["loss", "plain loss", "program", "materialize"])
+def test_a_change_in_place_before_backward_is_refused(use):
+    problem = problem_on()
+    loss = USES[use](problem.lazy(), problem.target).sum()
+    problem.tensors["weight"].detach().mul_(2)
+    with pytest.raises(RuntimeError, match=r"in.?place"):
+        loss.backward()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("when", ["forward", "backward"])
+def test_a_gpu_notices_a_change_through_data(when):
+    code = f"""
+import torch, tokenloss
+hidden, weight = (torch.randn(n, 64, device="cuda", requires_grad=True) for n in (32, 500))
+logits = tokenloss.linear(hidden, weight)
+loss = logits.sin().sum() if {when == "backward"} else None
+weight.data[77] += 1
+(logits.logsumexp(-1).sum() if loss is None else loss).backward()
+torch.cuda.synchronize()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert done.returncode
+    assert "stale" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("use", ["loss", "plain loss", "program"])
+@pytest.mark.parametrize("was_trained", [False, True])
+def test_requires_grad_counts_as_it_was(was_trained, use):
+    def gradient(logits_of):
+        problem = problem_on()
+        weight = problem.tensors["weight"].requires_grad_(was_trained)
+        logits = logits_of(problem)
+        weight.requires_grad_(not was_trained)
+        loss = USES[use](logits, problem.target).sum()
+        weight.requires_grad_(True)
+        loss.backward()
+        return weight.grad
+
+    torch.testing.assert_close(gradient(lambda x: x.lazy()), gradient(lambda x: x.full()))
+
+
+def test_arguments_may_change_afterwards():
+    def columns(z):
+        at, found = torch.tensor(0), []
+        for _ in range(3):
+            found.append(z[:, at])
+            at += 1
+        return torch.stack(found).tril()
+
+    problem = problem_on()
+    torch.testing.assert_close(columns(problem.lazy()), columns(problem.full()))
+
+
+@on_a_cpu
+def test_a_large_real_operand_is_watched_and_not_copied(device):
+    problem = problem_on(device, tokens=(4, 128))
+    other = torch.ones(4, 128, 301, dtype=torch.float64)
+    product = problem.lazy() * other
+    other += 1
+    with pytest.raises(RuntimeError, match="too large to copy"):
+        product.sum()
+
+
+def test_logits_from_inference_mode_may_meet_a_learned_temperature():
+    problem = problem_on()
+    temperature = torch.tensor(0.7, dtype=torch.float64, device=HERE.device, requires_grad=True)
+    with torch.inference_mode():
+        pair = problem.lazy()[:, 1:], problem.full()[:, 1:]
+    found = (with_gradients((z.clone() / temperature).logsumexp(-1), [temperature]) for z in pair)
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda z: pickle.loads(pickle.dumps(z))])
+def test_a_copy_has_the_values(duplicate):
+    problem = problem_on(frozen=("hidden", "weight"))
+    torch.testing.assert_close(duplicate(problem.lazy()), problem.full())
+
+
+@pytest.mark.parametrize("option", ["skip_masked", "accumulate", "overwrite"])
+def test_a_flag_must_be_a_bool(option):
+    with pytest.raises(TypeError, match=f"{option} must be True or False"):
+        problem_on(
+            source="dense" if option == "overwrite" else "linear", **{option: "false"}
+        ).lazy()

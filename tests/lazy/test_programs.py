@@ -1,0 +1,239 @@
+"""Per-token code that no kernel knows: right, fused, within a budget, and compiled once."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tokenloss
+from lazy import idioms
+from lazy.idioms import staying_lazy
+from reference import HERE, check, make, run
+from tokenloss import _measure
+from tokenloss.lazy import program
+
+
+def jsd(z, t, y, temperature=1.0):
+    log_p, log_q = (z / temperature).log_softmax(-1), (t / temperature).log_softmax(-1)
+    log_m = torch.stack([log_p + math.log(0.3), log_q + math.log(0.7)]).logsumexp(0)
+    sides = (F.kl_div(log_m, x, reduction="none", log_target=True) for x in (log_p, log_q))
+    return sum(sides)[idioms.some(y)].sum() / y.numel()
+
+
+def sorted_distance(z, t, y):
+    p, q = (x.softmax(-1).sort(descending=True).values for x in (z, t[..., :-7]))
+    return F.l1_loss(p, F.pad(q, (0, 7)), reduction="sum")
+
+
+def banned(z, t, y):
+    z[..., 0] = -math.inf
+    z[:, 1, [2, 3]] -= 5
+    return idioms.ce(z, y.clamp(min=1))
+
+
+def carried_over(z, t, y):
+    z = z - z.logsumexp(-1, keepdim=True)
+    known = ~idioms.some(y)
+    z[known] = -30.0
+    z[known, y[known]] = 0
+    return z.gather(-1, y[..., None])
+
+
+def categorical(z, t, y):
+    policy, other = (torch.distributions.Categorical(logits=x) for x in (z, t))
+    return policy.log_prob(y), policy.entropy(), torch.distributions.kl_divergence(policy, other)
+
+
+def nucleus(z, t, y):
+    ordered, order = z.sort(descending=True)
+    is_cut = ordered.softmax(-1).cumsum(-1) > 0.9
+    is_cut[..., 1:] = is_cut[..., :-1].clone()
+    is_cut[..., 0] = False
+    return z.masked_fill(is_cut.scatter(-1, order, is_cut), -math.inf).logsumexp(-1)
+
+
+def smoothed_by_hand(z, t, y):
+    target = torch.full_like(z, 0.1 / z.shape[-1]).scatter_(-1, y[..., None], 0.9)
+    return -(target * z.log_softmax(-1)).sum(-1)
+
+
+def groups(z, t, y):
+    means = torch.stack([z[0, [at, at + 1]].softmax(-1).mean(0) for at in range(0, 8, 2)])
+    return (means.log() * t[0, :4].softmax(-1)).sum(-1)
+
+
+def codebooks(z, t, y):
+    z = z[..., :300].reshape(*y.shape, 3, 100)
+    return F.cross_entropy(z.reshape(-1, 100), torch.stack([y, y + 1, y + 2], -1).flatten() % 100)
+
+
+def embedding_of(z):
+    return torch.linspace(-1, 1, 4 * z.shape[-1], dtype=z.dtype, device=z.device).view(-1, 4)
+
+
+PROGRAMS = {
+    "JSD": jsd,
+    "sorted distance": sorted_distance,
+    "banned classes": banned,
+    "carried over": carried_over,
+    "Categorical": categorical,
+    "nucleus": nucleus,
+    "smoothed by hand": smoothed_by_hand,
+    "groups of tokens": groups,
+    "codebooks": codebooks,
+    "guard against inf": lambda z, t, y: (
+        (t.softmax(-1) * z.log_softmax(-1)).masked_fill(z.isinf(), 0).sum(-1)
+    ),
+    "acceptance": lambda z, t, y: torch.minimum(z.softmax(-1), t.softmax(-1)).sum(-1),
+    "rank": lambda z, t, y: (z > z.gather(-1, y[..., None])).sum(-1) + z.amin(-1),
+    "ensemble": lambda z, t, y: idioms.ce(z + 0.5 * t, y),
+    "joined heads": lambda z, t, y: idioms.ce(torch.cat([z, t], 1), torch.cat([y, y], 1)),
+    "joined vocabularies": lambda z, t, y: idioms.ce(torch.cat([z, t[..., 5:]], -1), y + 100),
+    "usage of classes": lambda z, t, y: z.softmax(-1).mean((0, 1)).square().sum(),
+    "moments": lambda z, t, y: (z.var(), z.std(-1), z.norm(dim=-1), z.median(-1).values),
+    "standardised": lambda z, t, y: F.mse_loss(
+        F.layer_norm(z, z.shape[-1:]), F.normalize(t, dim=-1)
+    ),
+    "cosine": lambda z, t, y: F.cosine_similarity(z, t, dim=-1),
+    "expected embedding": lambda z, t, y: z.softmax(-1) @ embedding_of(z),
+    "einsum": lambda z, t, y: torch.einsum("btv,btv->bt", z.sigmoid(), t),
+    "binary": lambda z, t, y: F.binary_cross_entropy_with_logits(z, t.sigmoid()),
+    "neighbours": lambda z, t, y: (z[:, 1:] - z.roll(1, 1)[:, 1:]).abs().mean(),
+    "answers": lambda z, t, y: z[torch.arange(len(y)), y[:, 0] % 8][:, [3, 5, 8]].softmax(-1),
+}
+
+
+def heads(**options):
+    return make(HERE, **options), make(HERE, seed=1, **options | {"width": 16})
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("budget", [None, "1MiB"])
+def test_values_and_both_heads_gradients(name, budget):
+    student, teacher = heads(dtype=torch.float64, bias=True, memory_budget=budget)
+    expected = run(PROGRAMS[name], student, teacher, student.target, materialize=True)
+    for _ in range(2):  # The second step keeps the logits if the first read them again and again.
+        with staying_lazy():
+            found = run(PROGRAMS[name], student, teacher, student.target)
+        torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["JSD", "guard against inf", "banned classes", "neighbours"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16", "autocast"])
+def test_accuracy(name, precision):
+    student, teacher = heads(
+        dtype=getattr(torch, precision, None) if precision != "autocast" else torch.float32
+    )
+
+    def ours(z, t, y):
+        return PROGRAMS[name](z.float(), t.float(), y)
+
+    autocast = torch.bfloat16 if precision == "autocast" else None
+    with staying_lazy():
+        check(ours, PROGRAMS[name], student, teacher, student.target, autocast=autocast)
+
+
+@pytest.mark.parametrize("name", [x for x in PROGRAMS if x not in ("groups of tokens", "answers")])
+def test_a_budget_covers_the_programs_temporaries(name):
+    student, teacher = heads(tokens=(4, 128), width=16, classes=4096, memory_budget="2MiB")
+
+    def step():
+        run(PROGRAMS[name], student, teacher, student.target)
+
+    step()
+    gradients = sum(x.nbytes for each in (student, teacher) for x in each.tensors.values())
+    assert _measure.peak_bytes(step, student.target.device) < 2 * 2**20 + 3 * gradients
+
+
+def test_a_budget_that_is_too_small_is_refused():
+    student, teacher = heads(memory_budget=1000)
+    with pytest.raises(ValueError, match=r"memory_budget=1000 bytes is too small.*'1MiB'"):
+        jsd(student.lazy(), teacher.lazy(), student.target)
+
+
+def test_no_token():
+    student, teacher = heads(tokens=(2, 0))
+    found = run(lambda z, t: torch.minimum(z, t).sin().sum(), student, teacher)
+    assert not any(x.any() for x in found.values())
+
+
+def test_tokens_that_get_no_gradient_leave_no_trace():
+    problem = make(HERE)
+    keep, hidden = idioms.some(problem.target), problem.tensors["hidden"]
+    dirty = problem.replace(hidden=hidden.where(keep[..., None], torch.nan))
+    results = (run(lambda z: z.sin().sum(-1)[keep], x) for x in (dirty, problem))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Compiles programs of any size, on any device. Lists the graphs."""
+    found, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        found.append(graph)
+        return torch._dynamo.lookup_backend("inductor" if HERE.device == "cuda" else "aot_eager")(
+            graph, inputs
+        )
+
+    torch.compiler.reset()
+    monkeypatch.setattr(program, "FEWEST_COMPILED", 0)
+    monkeypatch.setattr(program, "may_compile", lambda device: True)
+    monkeypatch.setattr(program, "_compiled", {})
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **options: compile(function, backend=backend, **options)
+    )
+    return found
+
+
+def test_a_new_token_count_or_temperature_compiles_nothing(graphs):
+    counts = []
+    for length, temperature in (7, 0.7), (12, 2), (30, 1.3):
+        student, teacher = heads(tokens=(3, length), frozen=())
+        arguments = student, teacher, student.target, temperature
+        with staying_lazy():
+            torch.testing.assert_close(
+                run(jsd, *arguments), run(jsd, *arguments, materialize=True), rtol=1e-4, atol=1e-5
+            )
+        counts.append(len(graphs))
+    assert counts[0] == counts[-1] > 0
+
+
+@pytest.mark.parametrize(
+    "name", ["nucleus", "Categorical", "rank", "carried over", "standardised", "expected embedding"]
+)
+def test_compiled_programs(graphs, name):
+    student, teacher = heads(dtype=torch.float64)
+    with staying_lazy():
+        found = run(PROGRAMS[name], student, teacher, student.target)
+    expected = run(PROGRAMS[name], student, teacher, student.target, materialize=True)
+    torch.testing.assert_close(found, expected)
+    assert graphs
+
+
+def test_a_program_that_cannot_be_compiled_runs_eagerly_and_says_so_once(graphs, monkeypatch):
+    def broken(*_):
+        raise OSError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: broken)
+    head, hidden = tokenloss.Head(8, 50, lazy=True, strict=True), torch.randn(6, 8)
+    with pytest.warns(UserWarning, match="could not compile.*no compiler") as caught:
+        found = [head(hidden).sin().sum(-1) for _ in range(2)]
+    assert len(caught) == 1
+    torch.testing.assert_close(found[1], F.linear(hidden, head.weight).sin().sum(-1))
+
+
+@pytest.mark.filterwarnings("ignore:tokenloss")
+@pytest.mark.parametrize("name", ["JSD", "sorted distance", "joined heads", "usage of classes"])
+def test_programs_in_compiled_code_are_right(name):
+    torch.compiler.reset()
+    student, teacher = heads(dtype=torch.float64)
+
+    def function(hidden, weight, theirs, their_weight, y):
+        z, t = tokenloss.linear(hidden, weight), tokenloss.linear(theirs, their_weight)
+        return PROGRAMS[name](z, t, y)
+
+    arguments = *student.tensors.values(), *teacher.tensors.values(), student.target
+    compiled = torch.compile(function, backend="aot_eager")
+    torch.testing.assert_close(run(compiled, *arguments), run(function, *arguments))
