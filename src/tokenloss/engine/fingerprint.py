@@ -59,6 +59,10 @@ def watch(matrix: Tensor, fingerprint: Tensor, is_trained: bool) -> Any:
     """Starts to watch the matrix. Keep the result for as long as the fingerprint."""
     if torch.compiler.is_compiling():  # The compiler drops this unless the result leaves the graph.
         return _watch_later(matrix.detach(), fingerprint, is_trained)
+    return _watch_now(matrix, fingerprint, is_trained)
+
+
+def _watch_now(matrix: Tensor, fingerprint: Tensor, is_trained: bool) -> Watch:
     _listen_to_optimizers()
     found = Watch(matrix, is_trained)
     if is_trained:  # The next step has begun, and an old copy would add to its peak of memory.
@@ -130,7 +134,7 @@ def _may_wait(matrix: Tensor) -> bool:
 
 @torch.library.custom_op("tokenloss::watch", mutates_args=())
 def _watch_later(matrix: Tensor, fingerprint: Tensor, is_trained: bool) -> Tensor:
-    watch(matrix, fingerprint, is_trained)
+    _watch_now(matrix, fingerprint, is_trained)
     return matrix.new_empty(0)
 
 
