@@ -139,7 +139,7 @@ class Fsdp2WithHook(Training):
     def __init__(self, model):
         head, self.head_calls = _inner(model).lm_head, 0
         head.register_forward_pre_hook(self._count)
-        head.register_forward_hook(lambda module, inputs, logits: logits + logits.sin())
+        head.register_forward_hook(lambda module, inputs, logits: logits + logits.tril())
         super().__init__(fsdp2_cast(model).model)
 
     def _count(self, module, inputs):

@@ -97,7 +97,7 @@ def verified(source: LogitsSource) -> LogitsSource:
     # Offloading may have changed the strides, so the shape tells how the sample was taken.
     sample = _sample(matrix, in_runs=source.fingerprint.shape[:-1] != matrix.shape[:-1])
     is_same = (sample.view(bits) == source.fingerprint.view(bits)).all()
-    if not (may_wait or matrix.is_cpu) or torch.compiler.is_compiling():
+    if not may_wait:
         assert_on_device(is_same, _MESSAGES[field])
     elif not is_same:
         raise RuntimeError(_MESSAGES[field])
@@ -129,7 +129,7 @@ def _sample(matrix: Tensor, in_runs: bool) -> Tensor:
 
 
 def _may_wait(matrix: Tensor) -> bool:
-    return not (is_in_backward() or (matrix.is_cuda and torch.cuda.is_current_stream_capturing()))
+    return matrix.is_cuda and not (is_in_backward() or torch.cuda.is_current_stream_capturing())
 
 
 @torch.library.custom_op("tokenloss::watch", mutates_args=())
