@@ -6,6 +6,7 @@ is still in use, the matrix is copied first. Any other change raises an error at
 """
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -20,6 +21,8 @@ from tokenloss.torch_compat import assert_on_device, breaks_graph, version
 
 _RUN = 8  # neighbouring entries that are sampled together
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # NaN must equal itself.
+_watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+_listing = threading.Lock()
 
 
 class Watch:
@@ -32,7 +35,6 @@ class Watch:
     """
 
     backward_passes: ClassVar[int] = 0  # through any lazy logits
-    living: ClassVar["weakref.WeakSet[Watch]"] = weakref.WeakSet()
 
     def __init__(self, matrix: Tensor, is_trained: bool) -> None:
         self.values: Tensor | None = matrix.data
@@ -66,13 +68,19 @@ def _watch_now(matrix: Tensor, fingerprint: Tensor, is_trained: bool) -> Watch:
     _listen_to_optimizers()
     found = Watch(matrix, is_trained)
     if is_trained:  # The next step has begun, and an old copy would add to its peak of memory.
-        for each in Watch.living:
+        for each in _living():
             if each.is_spent and each.is_copy and each.storage is found.storage:
                 each.values = None
     # Every alias of the fingerprint has this storage, even inside an operator.
     fingerprint.untyped_storage().watch = found  # type: ignore[attr-defined]
-    Watch.living.add(found)
+    with _listing:
+        _watches.add(found)
     return found
+
+
+def _living() -> list[Watch]:
+    with _listing:
+        return list(_watches)
 
 
 def watch_of(source: LogitsSource) -> Watch | None:
@@ -170,7 +178,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str
 
 def _copy_what_will_change(optimizer: torch.optim.Optimizer) -> None:
     """A trained matrix counts too, since this optimiser may step on a master copy of it."""
-    watches = [x for x in Watch.living if not x.is_copy and not x.has_changed()]
+    watches = [x for x in _living() if not x.is_copy and not x.has_changed()]
     stepped = set() if all(x.is_trained for x in watches) else _storages_of(optimizer)
     copies: dict[tuple, Tensor] = {}
     for each in watches:

@@ -1,5 +1,6 @@
 """A loss for NeMo Automodel's recipes."""
 
+import re
 from typing import Any
 
 import torch
@@ -28,9 +29,9 @@ _NEMO.find(
 )
 
 # A recipe gives the loss only hidden states and a weight, so these settings would be lost.
-_SCALES = (
-    *("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier"),
-    *("logits_mup_width_multiplier", "logits_soft_cap", "output_logit_soft_cap"),
+_SCALE = re.compile(
+    r"(?!.*(attn|attention|router|final_logit_softcapping))"
+    r"(.*(logit|lm_head).*(scal|mult|cap|temperature)|output_multiplier)"
 )
 
 
@@ -67,8 +68,8 @@ class LinearCrossEntropy(_Chunked):
                     f"logit_softcapping is {self.logit_softcapping}, but the model's softcap is "
                     f"{softcap}. Set logit_softcapping: {softcap or 0} under loss_fn."
                 )
-            for name in _SCALES:
-                if (value := getattr(config, name, None)) not in (None, 1):
+            for name, value in vars(config).items():
+                if _SCALE.match(name) and isinstance(value, (int, float)) and value not in (0, 1):
                     raise ValueError(
                         f"The model's {name} is {value}, which this loss would leave out. Use "
                         "NeMo's MaskedCrossEntropy for this model."

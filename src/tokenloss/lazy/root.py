@@ -55,8 +55,7 @@ class Root:
         self.readers = 0  # that may send a gradient
         self._head: Any = None
         self._depth = 0  # how many roots this one descends from
-        self._usage: habits.Usage | None = None
-        self._habit: habits.Usage | None = None
+        self._known_usages: tuple[habits.Usage, habits.Usage | None] | None = None
         self._kept: tuple[Tensor, int] | None = None  # all the raw logits, and their version
         self._operands: LogitsSource | None = None
         self._original: LogitsSource | None = None
@@ -152,16 +151,20 @@ class Root:
 
     @property
     def usage(self) -> habits.Usage:
-        if self._usage is None:
-            self._usage, head = habits.Usage(self.tokens), self._head and self._head()
-            if head is not None:
-                self._habit = habits.succeed(head, (self.port is None, self._depth), self._usage)
-        return self._usage
+        return self._usages()[0]
 
     @property
     def habit(self) -> habits.Usage | None:
         """A checkpoint's second run must choose as its first did, so it follows no habit."""
-        return None if self.usage is None or has_saved_tensor_hooks() else self._habit
+        return None if has_saved_tensor_hooks() else self._usages()[1]
+
+    def _usages(self) -> tuple[habits.Usage, habits.Usage | None]:
+        """This call's and the last one's. A call counts from when its logits are first read."""
+        if self._known_usages is None:
+            usage, head = habits.Usage(self.tokens), self._head and self._head()
+            kind = self.port is None, self._depth
+            self._known_usages = usage, None if head is None else habits.succeed(head, kind, usage)
+        return self._known_usages
 
     def start_loss(self, rows: int) -> None:
         """A loss is about to make a pass of its own."""

@@ -117,6 +117,8 @@ class SharedPass:
             missing = self._read_ahead(root, positions, wanted)
         self._measure(root, request.formula.transform, missing, target, is_kept, keeps)
         self._covered.append(positions)
+        if len(self._covered) > 2:  # It has read ahead to the end.
+            self._is_done = True
 
     def read(self, root: Root, request: Read) -> Tensor:
         def column(name: str) -> Tensor:

@@ -22,7 +22,7 @@ from tokenloss.torch_compat import recording
 
 # Bytes for a strip's temporaries, and for a block of logits in backward, if there is no budget.
 _ROOM, _ROOM_ON_A_CPU, _BLOCK = 3 * 2**29, 2**26, 2**30
-_ROUNDED_SUMS = 4  # So many blocks may be added into a 16-bit `dW`. More are summed in fp32.
+_ROUNDED_SUMS = 4  # So many terms may be added in 16 bits. More are summed in fp32.
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -252,22 +252,24 @@ class _Strips:
         work, count = self._work.pop(), len(logits)
         places = self._needed[self._done : self._done + count]
         self._done += count
-        total = None
+        # A few gradients are added in the logits' own dtype, as they would be without tokenloss.
+        dtype = logits.dtype if len(work) <= _ROUNDED_SUMS else precise(logits.dtype)
+        total = scattered = None
         for task, start, stop in work:
             is_all = task.is_whole or (task.is_distinct and stop - start == count)
             local = None if is_all else torch.searchsorted(places, task.places[start:stop])
             found = task.gradient(start, stop, logits if local is None else logits[local])
             if found is None:
                 continue
-            found = found.to(logits.device).view(-1, logits.shape[1])
-            if is_all and len(work) == 1:
-                return found
-            if total is None:
-                total = torch.zeros_like(logits, dtype=precise(logits.dtype))
+            found = found.to(logits.device).reshape(-1, logits.shape[1])
             if local is None:
-                total += found
-            else:
-                total.index_put_((local,), found.to(total.dtype), accumulate=True)
+                total = found.to(dtype) if total is None else total + found
+                continue
+            if scattered is None:
+                scattered = torch.zeros_like(logits, dtype=precise(logits.dtype))
+            scattered.index_put_((local,), found.to(scattered.dtype), accumulate=True)
+        if scattered is not None:
+            return scattered if total is None else scattered.add_(total)
         return torch.zeros_like(logits) if total is None else total
 
 
