@@ -211,7 +211,13 @@ TAME_READS = [
     lambda z, r: class_loss(F.cross_entropy, z, r, label_smoothing=0.1),
     lambda z, r: class_loss(F.nll_loss, z.log_softmax(-1), r),
 ]
-READS = [*TAME_READS, our_logprobs, lambda z, r: z.cos().tril(), lambda z, r: z.var()]
+READS = [
+    *TAME_READS,
+    our_logprobs,
+    lambda z, r: z.cos().tril(),
+    lambda z, r: z.var(),
+    lambda z, r: (z + r.numbers(*z.shape)).max(r.randrange(z.dim())).values,
+]
 
 
 def program(heads, factor, seed, skipped):

@@ -173,8 +173,16 @@ def test_the_next_training_call_drops_the_copy_unless_the_logits_were_detached(d
     if detaches:
         torch.testing.assert_close(old.sin().sum(-1), expected)
     else:
-        with pytest.raises(RuntimeError, match=r"stale.*next training call"):
+        with pytest.raises(RuntimeError, match=r"stale.*next called with gradients"):
             old.sin().sum(-1)
+
+
+def test_a_result_from_the_last_token_is_real():
+    head, hidden = tokenloss.Head(8, 50, lazy=True, strict=True), torch.randn(3, 6, 8)
+    expected, logits = F.linear(hidden, head.weight).softmax(-1), head(hidden)
+    kept = logits[:, -1].softmax(-1), logits[torch.arange(3), torch.tensor([5, 5, 5])].softmax(-1)
+    head.weight.detach().zero_()
+    torch.testing.assert_close(kept, (expected[:, -1],) * 2)
 
 
 CHANGES = {

@@ -100,6 +100,27 @@ PROGRAMS = {
     "einsum": lambda z, t, y: torch.einsum("btv,btv->bt", z.sigmoid(), t),
     "binary": lambda z, t, y: F.binary_cross_entropy_with_logits(z, t.sigmoid()),
     "neighbours": lambda z, t, y: (z[:, 1:] - z.roll(1, 1)[:, 1:]).abs().mean(),
+    "selected": lambda z, t, y: (
+        z.masked_select(idioms.some(y)[..., None]).view(-1, z.shape[-1]).logsumexp(-1)
+    ),
+    "best token": lambda z, t, y: (
+        *z.relu().log1p().max(1),
+        t.min(dim=1, keepdim=True).values,
+        z.argmax(),
+    ),
+    "repeated index": lambda z, t, y: z.gather(
+        1, (y[:, :2, None] % 8).repeat(1, 1, z.shape[-1])
+    ).std(-1),
+    "along tokens": lambda z, t, y: (
+        z.norm(dim=1),
+        z.diff(dim=1).abs().sum(),
+        F.dropout(t, training=False).sum(),
+    ),
+    "quantile": lambda z, t, y: z.quantile(0.9, dim=-1),
+    "cosine loss": lambda z, t, y: F.cosine_embedding_loss(z[0], t[0], y[0] % 2 * 2 - 1),
+    "padding filled": lambda z, t, y: (
+        z * torch.ones_like(z, device=z.device).index_fill_(1, y[0, :2] % 8, 0)
+    ).sum(-1),
     "answers": lambda z, t, y: z[torch.arange(len(y)), y[:, 0] % 8][:, [3, 5, 8]].softmax(-1),
 }
 
@@ -134,7 +155,14 @@ def test_accuracy(name, precision):
         check(ours, PROGRAMS[name], student, teacher, student.target, autocast=autocast)
 
 
-@pytest.mark.parametrize("name", [x for x in PROGRAMS if x not in ("groups of tokens", "answers")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        x
+        for x in PROGRAMS
+        if x not in ("groups of tokens", "answers", "best token", "repeated index")
+    ],
+)
 def test_a_budget_covers_the_programs_temporaries(name):
     student, teacher = heads(tokens=(4, 128), width=16, classes=4096, memory_budget="2MiB")
 

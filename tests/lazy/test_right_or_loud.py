@@ -78,6 +78,7 @@ def flattened(z, y):
 
 
 FUSED = {
+    "softmax over tokens": lambda z, y: z.softmax(1).gather(-1, y[..., None]),
     "sin": lambda z, y: z.sin().sum(-1),
     "cat": lambda z, y: torch.cat([z, z * 2]).logsumexp(-1),
     "logsumexp over tokens": lambda z, y: z.logsumexp(1),
@@ -97,12 +98,11 @@ FUSED = {
     "factor changed afterwards": factor_changed_afterwards,
 }
 UNFUSED = {
-    "softmax": lambda z, y: z.softmax(1).gather(-1, y[..., None]),
     "cumsum": lambda z, y: z.cumsum(1).sum(-1),
     "logsumexp": flattened,
     "tril_": lambda z, y: logprobs(z.tril_(), y),
-    "indexing": lambda z, y: z[z > 3],
-    "dropout": lambda z, y: F.dropout(z, 0.0).sum(-1),
+    "an index": lambda z, y: z[z > 3],
+    "dropout": lambda z, y: F.dropout(z, 1.0).sum(-1),
     "matmul": lambda z, y: z @ z.mT,
     "a tokenloss function": lambda z, y: tokenloss.token_stats(z.sin(), y).logprob,
 }
@@ -485,6 +485,29 @@ def test_a_target_never_outranks_itself(dtype, change):
             (z / 0.7 >= own / 0.7).sum(-1) > (z / 0.7 > own / 0.7).sum(-1),
             own[..., 0] == own[..., 0],
         )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("change", [lambda z: z, lambda z: z.float().log_softmax(-1)])
+def test_an_entry_has_the_same_value_however_it_is_read(dtype, change):
+    z = change(make(HERE, dtype=dtype, tokens=(64, 4), width=256).lazy())
+    with staying_lazy():
+        for values, ids in z.max(-1, True), z.topk(3), z.min(-1, True), z.kthvalue(9, -1, True):
+            assert torch.equal(z.gather(-1, ids), values)
+        best = z.max(-1, True).values
+        assert torch.equal(z.amax(-1, True), best)
+        assert torch.equal(z.amin(-1), z.min(-1).values)
+        assert not (z.float() > best).any()
+        assert (best - z).sqrt().sum(-1).isfinite().all()
+
+
+def test_a_logsumexp_that_is_subtracted_stays_in_the_graph():
+    def without_its_gradient(z, y):
+        normalizer = z.logsumexp(-1, keepdim=True)
+        normalizer.register_hook(torch.zeros_like)
+        return (z - normalizer).gather(-1, y[..., None])
+
+    assert not compare(without_its_gradient)
 
 
 @pytest.mark.parametrize("batch", [1, 5])

@@ -115,9 +115,9 @@ def verified(source: LogitsSource) -> LogitsSource:
 _MESSAGES = {
     "weight": (
         "These lazy logits are stale: the head's weight was changed in place, or freed, after they "
-        "were made. They outlast a torch.optim step until the head's next training call, but no "
-        "other change. Use them earlier, or keep logits.materialize(). With a sharded head, use "
-        "tokenloss.Head."
+        "were made. Use them before the change, or keep logits.materialize(). They do outlast a "
+        "torch.optim step: until the head is next called with gradients, or for good if you keep "
+        "logits.detach(). With a sharded head, use tokenloss.Head."
     ),
     "inputs": (
         "These lazy logits are stale: a tensor that they were made from was changed in place, and "

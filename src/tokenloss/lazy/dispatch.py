@@ -13,7 +13,7 @@ from tokenloss.lazy.indices import is_basic, items_of
 from tokenloss.lazy.logits import Logits, lazy
 from tokenloss.lazy.memory import Layout
 from tokenloss.lazy.nodes import Formula, leaves
-from tokenloss.lazy.rules import RULES, Call, by_rule, is_pointwise
+from tokenloss.lazy.rules import REWRITES, RULES, Call, by_rule, is_pointwise
 from tokenloss.lazy.trees import found_in, replace
 from tokenloss.lazy.values import Value, lifted
 from tokenloss.torch_compat import (
@@ -45,6 +45,10 @@ def apply(name: str, function: Callable, args: tuple, kwargs: dict[str, Any]) ->
     for logits in everyone:
         logits._prepare()
     is_in_place = (name[-1] == "_" and name[-2] != "_") or kwargs.get("inplace") is True
+    is_lazy = any([x._memory.real is None for x in everyone])
+    for each in REWRITES.get(name, []) if is_lazy else ():
+        if (result := each(call)) is not None:
+            return result
     result = None
     if args and isinstance(args[0], Logits) and args[0]._memory.real is None:
         result = _in_place(call) if is_in_place else _aliasing(call)
@@ -54,9 +58,6 @@ def apply(name: str, function: Callable, args: tuple, kwargs: dict[str, Any]) ->
 
 
 def _by_rule(call: Call, first: Logits | None) -> Any:
-    if call.name == "broadcast_tensors":
-        shape = torch.broadcast_shapes(*[x.shape for x in call.args])
-        return tuple([x.expand(shape) for x in call.args])
     if first is None or not (call.name in RULES or is_pointwise(call.name)):
         return None
     ruled = _with_operands(call)
@@ -150,7 +151,7 @@ def _in_place(call: Call) -> Logits | None:
     if memory.value.home.source.shard is not None and logits.shape[-1] != place.width:
         return None
     new = None
-    if not logits._has_few_classes():
+    if not logits._is_simply_computed():
         kwargs = {x: y for x, y in call.kwargs.items() if x != "inplace"}
         function = _METHODS.get(name, call.function) if call.name != name else call.function
         new = by_rule(_with_operands(Call(name, function, call.args, kwargs)))

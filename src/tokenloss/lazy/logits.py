@@ -41,6 +41,7 @@ class Logits:
     def __init__(self, memory: Memory, layout: Layout, is_detached: bool = False) -> None:
         self._memory, self._layout, self._is_detached = memory, layout, is_detached
         self._is_small = memory.value.is_small
+        self._is_last = False  # whether it is just the last token of each sequence
         self._family: list[Tensor] = []  # the real memory, as the views of one `detach` share it
         self._outer: Layout | None = None  # the piece that this view was cut from
         # Caches. The last two hold the count of edits for which they are right.
@@ -173,9 +174,12 @@ class Logits:
     def _is_piece(self) -> bool:
         return self._is_small or surely(2 * math.prod(self.shape) <= self._memory.size)
 
+    def _is_simply_computed(self) -> bool:
+        return (self._is_last and self._root.source.shard is None) or self._has_few_classes()
+
     def _operand(self, use: str) -> Value | Tensor:
         """What a rule gets: a value, or else the real tensor."""
-        value = None if self._has_few_classes() else self._value()
+        value = None if self._is_simply_computed() else self._value()
         return self._real(use) if value is None else value
 
     def _real(self, use: str | None) -> Tensor:
@@ -208,7 +212,7 @@ class Logits:
         """From now on, this tensor and all that share its memory are real."""
         memory = self._memory
         if memory.real is None:
-            if use is not None:
+            if use is not None and not (self._is_small and self.shape.numel() == memory.size):
                 reading.announce(memory.value, use)
             with _recording():
                 memory.real = reading.real(self._whole(True))
@@ -227,7 +231,11 @@ class Logits:
         tracks = not (detaches or self._is_detached) and torch.is_grad_enabled()
         is_detached = detaches or self._is_detached or (self._is_tracked and not tracks)
         view = _class()(self._memory, layout, is_detached)
-        view._is_small = self._is_small or self._memory.takes_one_position(self._layout, layout)
+        left = self._memory.positions_left(self._layout, layout)
+        view._is_small, view._is_last = (
+            self._is_small or left is not None,
+            self._is_last or left == 0,
+        )
         if self._is_detached and not detaches:
             view._family = self._family
         if not torch.compiler.is_compiling():

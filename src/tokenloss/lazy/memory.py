@@ -99,18 +99,23 @@ class Memory:
             return _place_among_codebooks(layout, axis, inside, math.gcd(*ragged), width)
         return _place(layout, axis, inner, width)
 
-    def takes_one_position(self, outer: Layout, inner: Layout) -> bool:
-        """Whether the view `inner` of `outer` keeps one token of each sequence, like `[:, -1]`."""
-        axes = [
-            x for x in zip(outer.shape, outer.strides, strict=True) if x[1] >= self.value.classes
-        ]
+    def positions_left(self, outer: Layout, inner: Layout) -> int | None:
+        """If `inner` keeps one token of each sequence of `outer`: how many tokens follow it."""
+        pairs = zip(outer.shape, outer.strides, strict=True)
+        axes = [x for x in pairs if x[1] >= self.value.classes]
         if self._inner != 1 or not axes:
-            return False
+            return None
         length, stride = axes[-1]
-        if length == 1:  # as in a step of generation
-            return self.value.tokens[-1:] == (1,) and len(inner.shape) < len(outer.shape)
-        pairs = zip(inner.shape, inner.strides, strict=True)
-        return not any([x > 1 and stride <= y < stride * length for x, y in pairs])
+        if surely(length == 1):  # as in a step of generation
+            is_last = self.value.tokens[-1:] == (1,) and len(inner.shape) < len(outer.shape)
+            return 0 if is_last and not self.value.is_tracked else None
+        reach = 0  # how far it runs within one sequence
+        for size, each in zip(inner.shape, inner.strides, strict=True):
+            reach += 0 if surely(each >= stride * length) else (size - 1) * each
+        if not surely(reach < stride) or surely(math.prod(inner.shape) == 0):
+            return None
+        step = (inner.offset - outer.offset) % (axes[-2][1] if len(axes) > 1 else self.size + 1)
+        return length - 1 - step // stride
 
     def rows_at(self, place: Place, like: Value, may_fold: bool = True) -> Value:
         """A view's tokens, with all their classes. `like` is `value`, with the view's way back."""

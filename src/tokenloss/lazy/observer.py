@@ -13,6 +13,7 @@ _IN_WORDS = {
     "__array__": "numpy",
     "__contains__": "`in`",
     "assignment_": "an assignment to an index",
+    "indexing": "an index that is not of whole tokens or whole classes",
     "add": "addition",
     "sub": "subtraction",
     "mul": "multiplication",
@@ -36,8 +37,8 @@ class Observer:
     def fall_back(self, operation: str) -> None:
         self.give_up(
             f"the code uses {_IN_WORDS.get(operation, operation)} on the logits",
-            "Only code that treats each token on its own, or reduces over tokens, is fused. Write "
-            "it that way, or call .materialize() on the few tokens that need it.",
+            "Lazy logits cannot fuse that. Write it in another way, or call .materialize() on the "
+            "few tokens that need it.",
         )
 
     def give_up(self, reason: str, remedy: str) -> None:

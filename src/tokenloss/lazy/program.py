@@ -49,6 +49,7 @@ class Program:
     Attributes:
         inputs: the distinct leaves. `run` takes their raw rows, in this order.
         count: the number of tokens.
+        meets_pins: whether it compares rows with entries that were read from them.
     """
 
     def __init__(self, node: Node, dtype: torch.dtype, is_real: bool = False) -> None:
@@ -63,12 +64,14 @@ class Program:
         self._known: dict[tuple, _Slot] = {}
         self._has_kernel = any(x.is_kernel for x in steps)
         self._workspace = sum(_WORKSPACE.get(x.name, 0) * x.inputs[0].classes for x in steps)
-        is_exact = is_real or any(x.name in COMPARISONS for x in steps)
+        is_exact = is_real or any(_may_meet_an_entry(x) for x in steps)
+        self.meets_pins = False
         is_exact = is_exact and not torch.compiler.is_compiling()
         slots: dict[Node, _Slot] = {}
         for each in nodes:
             slot = self._add(each, slots)
             if is_exact and not isinstance(each, Operand) and each.pins and self.count:
+                self.meets_pins = not is_real
                 table = each.pins.table(each.positions, each.classes)
                 slot = self._call(pinned, each.classes, slot, *map(self._table, table))
             slots[each] = slot
@@ -202,6 +205,12 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
+
+
+def _may_meet_an_entry(node: Step) -> bool:
+    """As in `z > target` or `z - best`, where one rounding could change a sign."""
+    has_operand = any(isinstance(x, Operand) for x in node.inputs)
+    return node.name in COMPARISONS or (has_operand and node.name in ("sub", "div"))
 
 
 def _is_whole(leaf: Leaf) -> bool:

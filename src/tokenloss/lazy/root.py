@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tokenloss.backends.matmul import multiply
 from tokenloss.backends.protocol import LogitsSource, filled, padded, precise
@@ -49,7 +48,6 @@ class Root:
         self.is_output = self.has_loss = self.is_held = self.was_traced = False
         self.shared: dict[Transform, Any] = {}
         self.pins: dict[tuple, Pins] = {}
-        self._normalizers: Any = None
         self.children: list[tuple[Any, Root]] = []
         self.link: Tensor | None = None
         self.readers = 0  # that may send a gradient
@@ -77,13 +75,6 @@ class Root:
     @property
     def device(self) -> torch.device:
         return self.source.inputs.device
-
-    @property
-    def normalizers(self) -> WeakIdKeyDictionary:
-        """For each logsumexp that the caller holds, what it was computed from."""
-        if self._normalizers is None:
-            self._normalizers = WeakIdKeyDictionary()
-        return self._normalizers
 
     def child(self, source: LogitsSource, is_private: bool = True) -> "Root":
         """The root of logits that an operation made from other operands."""
@@ -195,6 +186,10 @@ class Root:
         return None if self._kept is None else self._kept[0]
 
     @property
+    def has_kept(self) -> bool:
+        return self._kept is not None
+
+    @property
     def will_keep(self) -> bool:
         """Whether all the logits are kept, or will be because the last step reread them."""
         if self._kept is not None:
@@ -225,13 +220,14 @@ class Root:
             self._operands = cast  # A loop over small pieces must not cast it each time.
         return cast
 
-    def rows(self, operands: LogitsSource, positions: Positions) -> Tensor:
+    def rows(self, operands: LogitsSource, positions: Positions, is_wide: bool = False) -> Tensor:
         """The logits before scale and softcap. They may be a view of something that is kept."""
         if operands.weight is None:
             return select(operands.inputs, positions)[:, : operands.classes]
         self.observer.was_read = True
         self.usage.rows += positions.count
-        return self._multiply(operands, positions) if self.kept is None else positions.of(self.kept)
+        kept = self.kept
+        return self._multiply(operands, positions, is_wide) if kept is None else positions.of(kept)
 
     def release(self) -> None:
         """Frees what was kept for backward. A later reader computes it again."""
@@ -239,9 +235,11 @@ class Root:
         for shared in self.shared.values():
             shared.release()
 
-    def _multiply(self, head: LogitsSource, positions: Positions) -> Tensor:
+    def _multiply(self, head: LogitsSource, positions: Positions, is_wide: bool = False) -> Tensor:
         shape = positions.count, head.classes if head.inputs.is_cpu else padded(head.classes)
-        out = head.inputs.new_empty(shape, dtype=self.row_dtype)[:, : head.classes]
+        out = head.inputs.new_empty(
+            shape, dtype=precise(head.dtype) if is_wide else self.row_dtype
+        )[:, : head.classes]
         if head.bias is not None:
             out.copy_(head.bias[: head.classes])
         for add, left, right in (

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,6 +30,7 @@ Rule = Callable[[Call], Any]
 """Gives the result, in which a `Value` stands for a lazy tensor, or None if it does not apply."""
 
 RULES: dict[str, list[Rule]] = {}
+REWRITES: dict[str, list[Rule]] = {}
 POINTWISE = "any pointwise operation"
 
 
@@ -44,21 +46,42 @@ def general_rule(*names: str) -> Callable[[Function], Function]:
 
 
 def rule(*names: str) -> Callable[[Function], Function]:
-    """A rule that has the operation's own signature, and whose first argument is lazy."""
+    """A rule that has the operation's own signature, and whose first argument is a value."""
 
     def register(function: Function) -> Function:
-        spec = inspect.getfullargspec(function)
-        keywords, most = (*spec.args[1:], *spec.kwonlyargs), 99 if spec.varargs else len(spec.args)
-
-        def checked(call: Call) -> Any:
-            args, kwargs = call.args, call.kwargs
-            fits = 0 < len(args) <= most and all([x in keywords for x in kwargs])
-            return function(*args, **kwargs) if fits and isinstance(args[0], Value) else None
-
-        general_rule(*names)(checked)
+        general_rule(*names)(_if_it_fits(function, Value))
         return function
 
     return register
+
+
+def rewrite(*names: str) -> Callable[[Function], Function]:
+    """A function with the operation's own signature, that gets lazy tensors and not their values.
+
+    It is tried before any rule, and returns None if it does not apply.
+    """
+
+    def register(function: Function) -> Function:
+        for name in names:
+            REWRITES.setdefault(name, []).append(_if_it_fits(function, object))
+        return function
+
+    return register
+
+
+def _if_it_fits(function: Callable[..., Any], first: type) -> Rule:
+    spec = inspect.getfullargspec(function)
+    keywords, most = (
+        (*spec.args[1:], *spec.kwonlyargs),
+        math.inf if spec.varargs else len(spec.args),
+    )
+
+    def checked(call: Call) -> Any:
+        args, kwargs = call.args, call.kwargs
+        fits = 0 < len(args) <= most and all([x in keywords for x in kwargs])
+        return function(*args, **kwargs) if fits and isinstance(args[0], first) else None
+
+    return checked
 
 
 def by_rule(call: Call) -> Any:

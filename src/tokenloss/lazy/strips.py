@@ -191,13 +191,17 @@ class _Runner:
         rows: list[Tensor] = []
         for index, leaf in enumerate(inputs):
             twin = next(x for x in range(index + 1) if _have_one_matrix(inputs[x], leaf))
-            if at is not None and _have_one_matrix(inputs[at], leaf):
+            # A rounded row could lie on the wrong side of an exact entry when they are compared.
+            is_wide = (
+                self.program.meets_pins and isinstance(leaf, Formula) and not leaf.root.has_kept
+            )
+            if at is not None and not is_wide and _have_one_matrix(inputs[at], leaf):
                 matrix = own
             elif twin < index:
                 matrix = rows[twin]
             else:
                 positions = run(1) if _is_whole(leaf) else leaf.positions.then(strip, self.device)
-                matrix = leaf.root.rows(self._operands[leaf.root], positions)
+                matrix = leaf.root.rows(self._operands[leaf.root], positions, is_wide)
             matrix = matrix.view(leaf.shape) if _is_whole(leaf) else matrix  # type: ignore[union-attr]
             rows.append(matrix.detach().to(self.device))
         return rows
@@ -386,7 +390,8 @@ def _put(matrix: Tensor, positions: Positions, rows: Tensor) -> None:
 
 
 def _empty_groups(rows: Tensor, groups: Groups) -> Tensor:
-    fill = {"sum": 0, "amax": -math.inf, "amin": math.inf}[groups.reduction]
+    most = math.inf if rows.is_floating_point() else torch.iinfo(torch.int64).max
+    fill = {"sum": 0, "amax": -most, "amin": most}[groups.reduction]
     dtype = rows.dtype if rows.is_floating_point() else torch.int64
     return rows.new_full((groups.size, rows.shape[1]), fill, dtype=dtype)
 

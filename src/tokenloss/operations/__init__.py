@@ -6,4 +6,4 @@ The rules of the first two modules keep to what our kernels compute, and so are 
 # ruff: noqa: F401, I001
 from tokenloss.operations import formulas, statistics
 from tokenloss.operations import casts, classes, indexing, losses, pointwise, products
-from tokenloss.operations import reductions, tokens, writes
+from tokenloss.operations import reductions, rewrites, tokens, writes

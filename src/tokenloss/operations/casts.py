@@ -83,7 +83,18 @@ def _constant(call: Call) -> Value | None:
         del sizes[value.axis]
         value = value._replace(tokens=tuple(sizes))
     dtype = options.pop("dtype", None) or value.dtype
-    if options or dtype.is_complex or value.home.source.shard is not None:
+    device = value.probe().to(options.pop("device", None) or value.device).device
+    is_plain = (
+        not options.pop("requires_grad", False) and options.pop("memory_format", None) in _FORMATS
+    )
+    value = value._replace(device=device)
+    if (
+        options
+        or not is_plain
+        or device.type == "meta"
+        or dtype.is_complex
+        or value.home.source.shard is not None
+    ):
         return None
     like = value._replace(
         node=value.node.but(positions=run(torch.Size(value.tokens).numel())), dtype=dtype

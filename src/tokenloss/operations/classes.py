@@ -8,11 +8,11 @@ from torch import Tensor
 from tokenloss.backends.protocol import precise
 from tokenloss.lazy import reading
 from tokenloss.lazy.folding import some_classes
-from tokenloss.lazy.nodes import Operand
+from tokenloss.lazy.nodes import Formula, Operand
 from tokenloss.lazy.rules import Call, call_of, general_rule, rule
 from tokenloss.lazy.values import Value, recorded, whole
 from tokenloss.operations.pointwise import aligned, broadcast_like
-from tokenloss.operations.statistics import as_rows, first_tokens, pin
+from tokenloss.operations.statistics import as_rows, first_tokens, picked, pin
 
 _NO_DEFAULT = object()
 # The place of `dim` among the arguments, and its default.
@@ -57,14 +57,27 @@ def _along_classes(call: Call) -> Any:
         if isinstance(x, Tensor) and (x.ndim == 0 or is_list):
             return whole(x, like)
         fits = call.name == "cosine_similarity" or _has_tokens_of(x, like)
+        if (
+            fits
+            and "scatter" in call.name
+            and x.dtype.is_floating_point
+            and like.dtype.is_floating_point
+        ):
+            return aligned(x, like)._replace(dtype=like.dtype)  # Fused results are float32.
         return aligned(x, like) if fits else NotImplemented
 
     args = tuple([operand(x) for x in call.args])
     kwargs = {key: operand(x) for key, x in call.kwargs.items()}
     if any([x is NotImplemented for x in (*args, *kwargs.values())]):
         return None
-    is_picking = call.name in _PICKING
-    result = on_rows(call._replace(args=args, kwargs=kwargs), like, is_picking or index is not None)
+    call, is_picking = call._replace(args=args, kwargs=kwargs), call.name in _PICKING
+    if is_picking and isinstance(like.node, Formula):  # The values must equal those of `gather`.
+        untracked = like._replace(is_tracked=False, links={})
+        found = on_rows(call._replace(args=(untracked, *args[1:])), like, is_small=True)
+        has_axis = found[1].ndim == like.ndim
+        ids = as_rows(like, found[1] if has_axis else found[1].unsqueeze(like.axis))
+        return type(found)(picked(like, ids.to(like.home.device), has_axis))
+    result = on_rows(call, like, is_picking or index is not None)
     if index is not None:
         _pin(like, result, index)
     elif is_picking:
@@ -114,8 +127,7 @@ def on_rows(call: Call, like: Value, is_small: bool = False) -> Any:
     results: list[Any] = []
     if is_small or 2 * classes <= like.classes or not has_classes:
         for rows, output in zip(reading.compute(value, call.name), outputs, strict=True):
-            is_exact = call.name in _PICKING or not output.is_floating_point()
-            dtype = output.dtype if is_exact else precise(output.dtype)
+            dtype = precise(output.dtype) if output.is_floating_point() else output.dtype
             results.append(value.shaped(rows.to(dtype), has_classes))
     elif isinstance(shown, Tensor):
         results.append(value.typed(shown.dtype))

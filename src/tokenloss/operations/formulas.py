@@ -4,12 +4,10 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from tokenloss.lazy.nodes import Formula, Kind
+from tokenloss.lazy.nodes import Formula, Kind, Operand, Step
 from tokenloss.lazy.rules import Call, general_rule, rule
 from tokenloss.lazy.values import Value
-from tokenloss.torch_compat import version
 
 
 @general_rule("mul")
@@ -58,21 +56,23 @@ def _exp(value: Value) -> Value | None:
     return _with(value, kind="probs")._replace(dtype=value.probe().exp().dtype)
 
 
-@rule("sub")
-def _subtract(value: Value, other: Any) -> Value | None:
-    """`z - z.logsumexp(-1, keepdim=True)` is a log-softmax, if nothing has changed the second."""
-    if torch.compiler.is_compiling() or not isinstance(other, Tensor):
-        return None
-    origin = value.node.root.normalizers.get(other) if is_formula(value, "logits") else None
-    if origin is None or other.shape != value.shape_with(1):
-        return None
-    node, is_tracked = value.node, value.is_tracked and value.node.port is not None
-    is_same = origin[:3] == (version(other), node.port, node.transform)
-    if not is_same or other.requires_grad != is_tracked or not origin[3].equals(node.positions):
-        return None
-    return _with(value, kind="logprobs")._replace(
-        dtype=torch.promote_types(value.dtype, other.dtype)
-    )
+def without_shift(value: Value) -> tuple[Value, Value | None, int]:
+    """For logits plus or minus a number for each token: those logits, the numbers and their sign.
+
+    Any other value is returned as it is. A softmax ignores the shift, and other results add it.
+    """
+    node = value.node
+    is_sum = isinstance(node, Step) and node.name in ("add", "sub") and not node.kwargs
+    if not is_sum or len(node.args) != 2 or not isinstance(node.args[1], Operand):
+        return value, None, 0
+    logits, shift = (value._replace(node=x) for x in node.args)
+    if (
+        not isinstance(node.args[0], Formula)
+        or not is_formula(logits, "logits")
+        or shift.classes != 1
+    ):
+        return value, None, 0
+    return logits, shift, 1 if node.name == "add" else -1
 
 
 def is_formula(value: Any, *kinds: Kind) -> bool:
@@ -97,6 +97,7 @@ def _scaled(value: Value, function: Any, number: float) -> Value | None:
 
 
 def _normalized(value: Value, kind: Kind, dim: Any, dtype: Any) -> Value | None:
+    value = without_shift(value)[0]
     if not is_formula(value, "logits", "logprobs") or type(dim) is not int:
         return None
     if not value.is_class_axis(dim):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokenloss.lazy import reading
 from tokenloss.lazy.folding import some_classes
 from tokenloss.lazy.indices import is_basic, items_of
 from tokenloss.lazy.positions import Classes, listed
@@ -21,7 +22,9 @@ def _index(value: Value, index: Any) -> Value | Tensor | None:
         return None
     tokens, classes = parts
     if isinstance(classes, slice):
-        return some_classes(at_tokens(value, tokens), Classes.of(classes, value.classes))
+        some = some_classes(at_tokens(value, tokens), Classes.of(classes, value.classes))
+        is_last = some is not None and some.is_small and not value.is_small
+        return reading.real(some) if is_last and reading.can_run_strips(some) else some  # type: ignore[arg-type]
     if is_class_list(tokens, classes):
         return chosen_classes(at_tokens(value, tokens), class_ids(value, classes))
     numbers, ids = single_entries(value, tokens, classes)
@@ -53,7 +56,9 @@ def at_tokens(value: Value, items: tuple) -> Value:
     numbers = value.numbered()[items]
     is_distinct = all([not isinstance(x, Tensor) or x.dtype == torch.bool for x in items])
     # One token of each sequence, as in `logits[torch.arange(B), lengths - 1]`
-    is_last = not is_distinct and numbers.shape[:-1] == value.tokens[:-1]
+    is_last = (
+        sum([isinstance(x, Tensor) for x in items]) > 1 and numbers.shape[:-1] == value.tokens[:-1]
+    )
     return moved(value, numbers, is_distinct)._replace(is_small=value.is_small or is_last)
 
 

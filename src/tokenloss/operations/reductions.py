@@ -12,10 +12,13 @@ from tokenloss.lazy import reading
 from tokenloss.lazy.positions import broadcast, contiguous_strides, grid
 from tokenloss.lazy.rules import Call, call_of, general_rule
 from tokenloss.lazy.strips import Groups
-from tokenloss.lazy.values import Value, recorded
+from tokenloss.lazy.values import Value, filled_like, recorded
+from tokenloss.operations.pointwise import pointwise
 from tokenloss.operations.sums import known_sums
 
 _FEW_TOKENS = 8  # A reduction over so many is one more step. Over more, it adds up strips.
+
+_LOW_BITS = 2**32 - 1
 
 # Each gives a reduction over many axes if it is applied to one axis after another.
 _SEPARABLE: dict[str, Callable[..., Tensor]] = {
@@ -51,6 +54,35 @@ def _reduction(call: Call) -> Any:
     else:
         result = reduce({"max": "amax", "min": "amin"}.get(name, name), value, dims, keepdim)
     return result if result is None or dtype is None else call_of("to", Tensor.to, result, dtype)
+
+
+@general_rule("max", "min")
+def _extreme_token(call: Call) -> Any:
+    """Along a token axis. One pass finds each class's best token, and another takes its value."""
+    known = _named(call, "dim", "keepdim")
+    dims = _dims(known["input"], known["dim"]) if known and type(known.get("dim")) is int else None
+    if known is None or dims is None or not known["input"].dtype.is_floating_point:
+        return None
+    value, keepdim, (dim,) = known["input"], known.get("keepdim", False), dims
+    places = torch.arange(value.shape[dim], device=value.device)
+    places = places.view(-1, *[1] * (value.ndim - 1 - dim))
+    keys = pointwise("", _ranked, (value, places, 1 if call.name == "max" else -1), {})
+    best = None if keys is None else reduce("amax", keys, dims, True)
+    best = reading.real(best) if isinstance(best, Value) else best
+    if best is None:
+        return None
+    ids = _LOW_BITS - (best & _LOW_BITS)
+    is_best = call_of("eq", torch.eq, filled_like(value.typed(torch.int64), places), ids)
+    values = reduce("sum", call_of("where", torch.where, is_best, value, 0.0), dims, keepdim)
+    values = reading.real(values) if isinstance(values, Value) else values
+    return getattr(torch.return_types, call.name)((values, ids if keepdim else ids.squeeze(dim)))
+
+
+def _ranked(rows: Tensor, places: Tensor, sign: int) -> Tensor:
+    """Integers that are in the order of `sign * rows`. Of equal entries, the first is largest."""
+    bits = (sign * rows.float() + 0.0).view(torch.int32).long()
+    bits = torch.where(rows.isnan(), 2**31 - 1, torch.where(bits < 0, -(bits & (2**31 - 1)), bits))
+    return bits * 2**32 + (_LOW_BITS - places)
 
 
 @general_rule("var", "std")
@@ -96,8 +128,15 @@ def _norm(call: Call) -> Any:
     value, order = known["input"], known.get("p", known.get("ord"))
     is_of_matrix = call.name == "linalg_norm" and order not in (None, "fro") and len(dims) > 1
     order = 2 if order in (None, "fro") else order
-    if is_of_matrix or isinstance(order, str) or order == 0 or value.ndim + value.axis not in dims:
+    if is_of_matrix or isinstance(order, str) or order == 0:
         return None
+    if value.ndim + value.axis not in dims:
+        if not 0 < order < math.inf:
+            return None
+        powers = call_of("pow", torch.pow, call_of("abs", torch.abs, value), order)
+        return call_of(
+            "pow", torch.pow, reduce("sum", powers, dims, known.get("keepdim", False)), 1 / order
+        )
     (rows,) = reading.compute(value.then(torch.linalg.vector_norm, order, 1, classes=1), call.name)
     return torch.linalg.vector_norm(value.shaped(rows), order, dims, known.get("keepdim", False))
 
@@ -112,12 +151,12 @@ def reduce(name: str, value: Value, dims: tuple[int, ...], keepdim: bool) -> Any
     )
     if sums is not None:
         rows = value.shaped(sums)
-    elif name in ("amax", "logsumexp") and len(dims) > 1:  # A kernel may give these too.
+    elif name in ("amax", "amin", "logsumexp") and len(dims) > 1:  # A kernel may give these too.
         rows = call_of(name, function, value, value.axis, True)
     else:
         rows = value.shaped(reading.compute(value.then(function, 1, classes=1), name)[0])
     if rows.is_floating_point():
-        rows = rows.to(value.dtype if name in ("amax", "amin") else precise(value.dtype))
+        rows = rows.to(precise(value.dtype))
     for dim in sorted(dims, reverse=True) if name == "prod" else ():
         rows = rows.prod(dim, keepdim)
     return rows if name == "prod" else function(rows, dims, keepdim)
@@ -171,18 +210,12 @@ def _over_tokens(name: str, value: Value, dims: tuple[int, ...], keepdim: bool) 
         return _over_tokens("sum", masses, dims, keepdim).log() + (
             top if keepdim else top.squeeze(dims)
         )
-    is_extreme = name in ("amax", "amin") and size > 0 and value.dtype.is_floating_point
+    is_extreme = name in ("amax", "amin") and size > 0 and value.dtype != torch.bool
     if name != "sum" and (not is_extreme or value.is_tracked):
         return None
     index = broadcast(kept, value.tokens).tensor(value.home.device)
     (rows,) = reading.compute(value, name, Groups(index, math.prod(kept), name))  # type: ignore[arg-type]
-    rows = rows.to(
-        value.dtype
-        if is_extreme
-        else precise(value.dtype)
-        if rows.is_floating_point()
-        else rows.dtype
-    )
+    rows = rows.to(precise(value.dtype)) if rows.is_floating_point() else rows
     return value._replace(tokens=tokens, axis=axis).shaped(rows)
 
 

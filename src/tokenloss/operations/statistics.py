@@ -14,13 +14,12 @@ from tokenloss.checks import can_read
 from tokenloss.lazy import reading
 from tokenloss.lazy.nodes import Formula, Operand
 from tokenloss.lazy.positions import grid
-from tokenloss.lazy.rules import rule
+from tokenloss.lazy.rules import Call, call_of, general_rule, rule
 from tokenloss.lazy.values import Value, recorded
 from tokenloss.losses.divergence import kl_divergence
 from tokenloss.losses.statistics import logprobs, token_stats
 from tokenloss.losses.top_k import top_k
-from tokenloss.operations.formulas import is_formula
-from tokenloss.torch_compat import version
+from tokenloss.operations.formulas import is_formula, without_shift
 
 
 def statistic(value: Value, name: str, ids: Tensor | None = None) -> Tensor:
@@ -45,8 +44,8 @@ def _kernel(logits: Any, name: Any, ids: Tensor | None = None) -> Tensor:
     )
 
 
-def entries(value: Value, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """A formula's entries at `ids`, which are `[count, K]`. They are rounded to `dtype`."""
+def entries(value: Value, ids: Tensor) -> Tensor:
+    """A formula's entries at `ids`, which are `[count, K]`. One entry always has the same bits."""
     node = value.node
     ids = ids.to(node.root.device, torch.int64)
     inside = ids.clamp(0, node.classes - 1)  # a copy, which the caller cannot change
@@ -59,7 +58,7 @@ def entries(value: Value, ids: Tensor, dtype: torch.dtype | None = None) -> Tens
     found = found if can_read(ids) else found * torch.where(inside == ids, 1.0, math.nan)
     found = found.exp() if node.kind == "probs" else found
     found = found if node.factor == 1 else found * node.factor
-    found = found.to(dtype or precise(value.dtype))
+    found = found.to(precise(value.dtype))
     pin(value, inside, found)
     return found
 
@@ -100,20 +99,25 @@ def as_rows(value: Value, tensor: Tensor) -> Tensor:
 @rule("gather")
 def _gather(value: Value, dim: int, index: Any) -> Tensor | None:
     some = first_tokens(value, index) if value.is_class_axis(dim) else None
-    if some is None or not isinstance(some.node, Formula):
+    if some is None:
         return None
-    return some.shaped(entries(some, as_rows(some, index)))
+    logits, shift, sign = without_shift(some)
+    if not isinstance(logits.node, Formula):
+        return None
+    return some.shaped(_shifted(entries(logits, as_rows(some, index)), shift, sign))
 
 
 @rule("logsumexp")
 def _logsumexp(value: Value, dim: Any, keepdim: bool = False) -> Tensor | None:
-    if not is_formula(value, "logits") or not value.is_class_axis(dim):
+    logits, shift, sign = without_shift(value)
+    if not is_formula(logits, "logits") or not value.is_class_axis(dim):
         return None
-    node = value.node
-    result = value.shaped(statistic(value, "logsumexp").to(precise(value.dtype)), keepdim)
-    if keepdim and not torch.compiler.is_compiling():
-        node.root.normalizers[result] = version(result), node.port, node.transform, node.positions
-    return result
+    found = statistic(logits, "logsumexp").to(precise(value.dtype))
+    return value.shaped(_shifted(found, shift, sign), keepdim)
+
+
+def _shifted(found: Tensor, shift: Value | None, sign: int) -> Tensor:
+    return found if shift is None else found.add(reading.operand_rows(shift).to(found), alpha=sign)
 
 
 @rule("argmax")
@@ -129,14 +133,24 @@ def _argmax(
 def _max(value: Value, dim: Any = None, keepdim: bool = False) -> Any:
     if not _keeps_order(value, dim):
         return None
-    return torch.return_types.max(_largest(value, statistic(value, "argmax"), keepdim))
+    return torch.return_types.max(picked(value, statistic(value, "argmax"), keepdim))
 
 
-@rule("amax")
-def _amax(value: Value, dim: Any = None, keepdim: bool = False) -> Tensor | None:
-    # With a gradient, `amax` would have to share it among equal entries.
-    found = None if value.is_tracked else _max(value, dim, keepdim)
-    return None if found is None else found.values
+@general_rule("amax", "amin")
+def _extreme(call: Call) -> Tensor | None:
+    known = call.named("input", "dim", "keepdim")
+    value, dim, keepdim = known["input"], known.get("dim"), known.get("keepdim", False)
+    if not isinstance(value.node, Formula) or not value.is_class_axis(dim) or "out" in known:
+        return None
+    name, function = ("max", torch.max) if call.name == "amax" else ("min", torch.min)
+    untracked = value._replace(is_tracked=False, links={})
+    found = call_of(name, function, untracked, value.axis, keepdim).values
+    if not value.is_tracked:
+        return found
+    # Equal entries share the gradient, which only the rows themselves can show.
+    rows = value.then(torch.amax if name == "max" else torch.amin, 1, classes=1)
+    shared = value.shaped(reading.compute(rows, call.name)[0], keepdim)
+    return found + (shared - shared.detach()).where(shared.isfinite(), 0)
 
 
 @rule("topk")
@@ -150,16 +164,16 @@ def _topk(value: Value, k: int, dim: int = -1, largest: bool = True, sorted: boo
     else:
         with torch.no_grad():
             ids = top_k(reading.described(value._replace(is_tracked=False)), k).ids  # type: ignore[arg-type]
-    return torch.return_types.topk(_largest(value, ids.reshape(value.count, k), True))
+    return torch.return_types.topk(picked(value, ids.reshape(value.count, k), True))
 
 
 def _likeliest(logits: Any, k: int) -> Tensor:
     return top_k(logits, k).ids
 
 
-def _largest(value: Value, ids: Tensor, keepdim: bool) -> tuple[Tensor, Tensor]:
-    """The values have the logits' own dtype, since code compares them or scatters them back."""
-    return value.shaped(entries(value, ids, value.dtype), keepdim), value.shaped(ids, keepdim)
+def picked(value: Value, ids: Tensor, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The values and the indices that `max` and the like return."""
+    return value.shaped(entries(value, ids), keepdim), value.shaped(ids, keepdim)
 
 
 def _keeps_order(value: Value, dim: Any) -> bool:

@@ -12,6 +12,7 @@ from tokenloss.lazy.positions import listed, run
 from tokenloss.lazy.rules import Call, general_rule
 from tokenloss.lazy.values import Value, cast, combined, filled_like, lifted, recorded
 from tokenloss.operations.classes import on_rows
+from tokenloss.operations.rewrites import is_same_along
 
 
 def moved(value: Value, numbers: Tensor, is_distinct: bool = False) -> Value:
@@ -53,9 +54,11 @@ def _gather_tokens(call: Call) -> Value | None:
     value, dim, index = known["input"], known.get("dim"), known.get("index", known.get("indices"))
     if not isinstance(value, Value) or not isinstance(index, Tensor) or index.dim() != value.ndim:
         return None
-    size, is_expanded = index.shape[value.axis], index.stride(value.axis) == 0
-    is_same = (is_expanded and size == value.classes) or (call.name != "gather" and size == 1)
-    if dim is None or value.is_class_axis(dim) or not is_same:
+    if dim is None or value.is_class_axis(dim):
+        return None
+    size = index.shape[value.axis]
+    is_same = size == value.classes and is_same_along(index, value.axis)
+    if not (is_same or (call.name != "gather" and size == 1)):
         return None
     index, numbers = index.narrow(value.axis, 0, 1).to(value.home.device), value.numbered()
     found = (

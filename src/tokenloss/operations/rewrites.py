@@ -1,0 +1,127 @@
+"""Operations that are fused by writing them in terms of others. Each gets the lazy tensors."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tokenloss.lazy.logits import Logits
+from tokenloss.lazy.rules import rewrite
+
+
+@rewrite("broadcast_tensors")
+def _broadcast_tensors(*tensors: Any) -> tuple:
+    shape = torch.broadcast_shapes(*[x.shape for x in tensors])
+    return tuple([x.expand(shape) for x in tensors])
+
+
+@rewrite("dropout")
+def _dropout(z: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    return None if training and p else z
+
+
+@rewrite("masked_select", "indexing")
+def _whole_tokens(z: Any, mask: Any) -> Any:
+    """With a mask of the logits' own shape that is the same for every class."""
+    is_mask = type(mask) is Tensor and mask.dtype == torch.bool and mask.dim() == z.ndim > 1
+    if not is_mask or mask.shape != z.shape or not is_same_along(mask, -1):
+        return None
+    return z[mask[..., 0]].reshape(-1)
+
+
+@rewrite("masked_select")
+def _broadcast_mask(z: Any, mask: Any) -> Any:
+    is_narrow = type(mask) is Tensor and mask.shape[-1:] == (1,) and mask.dim() <= z.ndim
+    return _whole_tokens(z, mask.expand(z.shape)) if is_narrow else None
+
+
+@rewrite("index_fill_")
+def _index_fill_(z: Any, dim: int, index: Any, value: Any) -> Any:
+    if not _is_token_axis(z, dim):
+        return None
+    z[(*[slice(None)] * (dim % z.ndim), index)] = value
+    return z
+
+
+@rewrite("index_fill")
+def _index_fill(z: Any, dim: int, index: Any, value: Any) -> Any:
+    return z.clone().index_fill_(dim, index, value) if _is_token_axis(z, dim) else None
+
+
+@rewrite("softmax")
+def _softmax(z: Any, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 0) -> Any:
+    log_p = _log_softmax(z, dim, dtype)
+    return None if log_p is None else log_p.exp()
+
+
+@rewrite("log_softmax")
+def _log_softmax(z: Any, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 0) -> Any:
+    if not _is_token_axis(z, dim):
+        return None
+    return (z - z.logsumexp(dim, keepdim=True)).to(dtype or z.dtype)
+
+
+@rewrite("diff")
+def _diff(z: Any, n: int = 1, dim: int = -1) -> Any:
+    if n != 1 or not _is_token_axis(z, dim):
+        return None
+    return z.narrow(dim, 1, z.shape[dim] - 1) - z.narrow(dim, 0, z.shape[dim] - 1)
+
+
+@rewrite("argmax")
+def _argmax_of_all(z: Any) -> Any:
+    if z.ndim < 2 or _is_token_axis(z, -1):
+        return None
+    values, ids = z.detach().max(-1)
+    token = values.argmax()
+    return token * z.shape[-1] + ids.flatten()[token]
+
+
+@rewrite("quantile")
+def _quantile(z: Any, q: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    if type(dim) is not int or not isinstance(q, float) or not 0 <= q <= 1:
+        return None
+    place = q * (z.shape[dim] - 1)
+    low, ordered = math.floor(place), z.sort(dim).values
+    index = torch.tensor([low, math.ceil(place)], device=z.device)
+    below, above = ordered.index_select(dim, index).split(1, dim)
+    return (
+        below.lerp(above, place - low) if keepdim else below.lerp(above, place - low).squeeze(dim)
+    )
+
+
+@rewrite("allclose")
+def _allclose(z: Any, other: Any, rtol: float = 1e-5, atol: float = 1e-8) -> bool:
+    return bool(torch.isclose(z, other, rtol, atol).all())
+
+
+@rewrite("cosine_embedding_loss")
+def _cosine_embedding_loss(
+    first: Any,
+    second: Any,
+    target: Tensor,
+    margin: float = 0,
+    size_average: None = None,
+    reduce: None = None,
+    reduction: str = "mean",
+) -> Any:
+    if size_average is not None or reduce is not None or reduction not in ("mean", "sum", "none"):
+        return None
+    cosines = F.cosine_similarity(first, second, -1)
+    losses = (target == 1) * (1 - cosines) + (target == -1) * (cosines - margin).clamp(min=0)
+    return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+def is_same_along(values: Tensor, dim: int) -> bool:
+    """Whether it is constant along `dim`, as after `expand` or `repeat`."""
+    if values.stride(dim) == 0 or torch.compiler.is_compiling():
+        return values.stride(dim) == 0
+    return torch.equal(values, values.narrow(dim, 0, 1).expand_as(values))
+
+
+def _is_token_axis(z: Any, dim: Any) -> bool:
+    value = z._value(may_fold=False) if isinstance(z, Logits) and not z._is_last else None
+    is_axis = type(dim) is int and -z.ndim <= dim < z.ndim and z.shape[dim] > 0
+    return value is not None and is_axis and not value.is_class_axis(dim)
