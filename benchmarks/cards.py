@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from functools import partial
 from unittest import mock
 
 import torch
@@ -18,12 +19,10 @@ def tiled_as(name):
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     tiling = backend.tiling_for(backend.Card(backend.describe_card(device).cores, *CARDS[name]))
-    # A property also overrides the tiling of the backends that exist already.
-    forced = property(lambda _: tiling, lambda self, own: vars(self).update(tiling=own))
-    with (
-        mock.patch.object(backend.TritonBackend, "tiling", forced, create=True),
-        mock.patch.object(backend.TritonShortCalls, "tiling", forced, create=True),
-    ):
+    # A property also overrides the matmul of the backends that exist already.
+    project = partial(backend.project.project, tiling=tiling)
+    forced = property(lambda _: project, lambda self, own: vars(self).update(project=own))
+    with mock.patch.object(backend.TritonBackend, "project", forced, create=True):
         yield
 
 

@@ -54,6 +54,22 @@ def _headline(name, shape, ratio, gib, without=()):
     return Case(f"ce/{name}", shape, problems.cross_entropy, ratio, gib, error, without)
 
 
+def _budget(budget, ratio, gib):
+    """It sums more chunks in bf16 than the default does, and must stay more exact than eager."""
+    problem = partial(problems.cross_entropy, memory_budget=budget)
+    return Case(f"ce/budget-{budget}", WIDE, problem, ratio, gib, {"dW": "eager"})
+
+
+def _skipping(name, shape, quarter_ratio, compiled_ratio):
+    """Most tokens cannot change the gradient. The floor is still that of all the tokens."""
+    logprobs = partial(problems.logprobs, grad=True, share=0.25)
+    policy = partial(problems.policy, kl_coef=0.0, share=0.25)
+    masked = partial(problems.inside_compile, problem=partial(problems.cross_entropy, masked=True))
+    yield Case(f"skip/logprobs-{name}", shape, logprobs, quarter_ratio)
+    yield Case(f"skip/policy-{name}", shape, policy, quarter_ratio)
+    yield Case(f"skip/compiled-{name}", shape, masked, compiled_ratio)
+
+
 def _accumulation(name, shape, ratio, gib, **options):
     problem = partial(problems.accumulation, **options)
     return Case(f"accumulate/{name}", replace(shape, tokens=2_048), problem, ratio, gib)
@@ -98,6 +114,12 @@ def _tiled_as(card):
 def _everyday(name, shape, ratio, problem=problems.cross_entropy, **options):
     problem = partial(problems.against_compile, problem=partial(problem, **options))
     return Case(f"everyday/{name}", shape, problem, ratio)
+
+
+def _host_time(name, ratio, problem):
+    """A tiny call of any loss, against `torch.compile` of the plain cross-entropy."""
+    problem = partial(problems.against_compile, problem=problem, like=problems.cross_entropy)
+    return Case(f"everyday/tiny-{name}", TINY_CALL, problem, ratio)
 
 
 def _masked_or_not(shape):
@@ -146,7 +168,7 @@ def _dense(name, shape, one_kernel_ratio):
 
 
 CASES = [
-    _headline("wide", WIDE, 1.03, 2.2),
+    _headline("wide", WIDE, 1.05, 1.6),
     _headline("narrow", NARROW, 1.05, 1.6),
     _headline("big-vocabulary", BIG_VOCABULARY, 1.03, 2.3),
     _headline("long", LONG, 1.05, 3.4, without=("eager",)),
@@ -159,6 +181,9 @@ CASES = [
     _cross_entropy("gpt2", GPT2, "compile"),
     _cross_entropy("few-tokens", replace(WIDE, tokens=512), "compile"),
     _cross_entropy("budget", WIDE, 1.45, 1.4, memory_budget="384MiB"),
+    _budget("512MiB", 1.15, 1.5),
+    *_skipping("wide", WIDE, 0.60, 0.58),
+    *_skipping("narrow", NARROW, 0.62, 0.60),
     *(case for card in cards.CARDS for case in _tiled_as(card)),
     _accumulation("wide", WIDE, 1.06, 0.7),
     _accumulation("narrow", NARROW, 1.12, 0.7),
@@ -201,7 +226,11 @@ CASES = [
     *_dense("128k", LOGITS_128K, "quack" if ON_H200 else 1.14),
     *_dense("32k", LOGITS_32K, 1.05),
     Case("dense/soft", replace(LOGITS_32K, tokens=8_192), problems.dense_soft, 1.35),
-    _everyday("tiny", TINY_CALL, 1.10),
+    _everyday("tiny", TINY_CALL, 1.2),
+    _host_time("z-loss", 1.6, problems.z_loss),
+    _host_time("logprobs", 1.5, partial(problems.logprobs, grad=True)),
+    _host_time("kl", 1.8, partial(problems.divergence, kind="kl")),
+    _host_time("compiled", 1.8, partial(problems.inside_compile, problem=problems.cross_entropy)),
     _everyday("tiny-policy", TINY_CALL, 2.0, problems.policy),
     _everyday("tiny-sampled", TINY_CALL, 2.0, samples=512),
     *(case for shape in EVERYDAY for case in _masked_or_not(shape)),

@@ -173,13 +173,41 @@ def accumulation(shape, autocast=False):
     )
 
 
-def against_compile(shape, problem):
-    """`problem`, with `torch.compile` of its plain formula as the floor."""
+def against_compile(shape, problem, like=None):
+    """`problem`, with `torch.compile` of its plain formula as the floor, or of that of `like`."""
     found = problem(shape)
-    floor = found.contenders.pop("compile")
+    plain = (found if like is None else like(shape)).contenders
+    floor = plain.pop("compile")
     if shape == shape.tiny():  # which only tests this program, and should not wait for a compiler
-        floor = found.contenders["eager"]
+        floor = plain["eager"]
     return replace(found, make_floor=lambda: floor)
+
+
+def inside_compile(shape, problem):
+    """`problem`, in which tokenloss runs inside `torch.compile`."""
+    found = problem(shape)
+    compiled = found.contenders.pop(COMPILED)
+    if shape != shape.tiny():
+        found.contenders |= {DEFAULT: found.contenders[OURS], OURS: compiled}
+    return found
+
+
+def z_loss(shape, weight_of_z=1e-4):
+    """Cross-entropy with a bias and z-loss."""
+    hidden, weight, target = _trainable_head(shape)
+    bias = (0.1 * shape.noise(shape.classes, seed=2)).to(shape.dtype).requires_grad_()
+
+    def plain(hidden, weight, bias, rows=ALL):
+        logits = _upcast(F.linear(hidden, weight, bias))
+        total = F.cross_entropy(logits, target[rows], reduction="sum")
+        return (total + weight_of_z * logits.logsumexp(-1).square().sum()) / shape.tokens
+
+    def ours(hidden, weight, bias):
+        logits = tokenloss.linear(hidden, weight, bias)
+        return tokenloss.cross_entropy(logits, target, z_loss=weight_of_z)
+
+    inputs = {"dH": hidden, "dW": weight, "dB": bias}
+    return _problem(shape, inputs, plain, ours, {}, lambda: matmul_floor(hidden, weight))
 
 
 def varying_tokens(shape):
@@ -218,7 +246,8 @@ def varying_tokens(shape):
     )
 
 
-def logprobs(shape, grad, samples=None, precision="exact"):
+def logprobs(shape, grad, samples=None, precision="exact", share=1.0):
+    """Only a `share` of the tokens, which are scattered, get a gradient."""
     hidden, weight, target = _trainable_head(shape) if grad else shape.head()
 
     def plain(hidden, weight, rows=ALL):
@@ -231,6 +260,7 @@ def logprobs(shape, grad, samples=None, precision="exact"):
     candidates = {"fp8": peers.fp8_logprobs} if precision == "int8" else peers.LOGPROBS
     others = {} if samples else peers.accepting(candidates, target)
     upstream = shape.noise(shape.tokens, seed=2) / shape.tokens
+    upstream[shape.noise(shape.tokens, seed=3).argsort()[round(share * shape.tokens) :]] = 0
     return _head_problem(shape, hidden, weight, plain, ours, others, upstream)
 
 
@@ -253,14 +283,15 @@ def support(shape, kept):
     return _head_problem(shape, hidden, weight, plain, ours, {}, upstream)
 
 
-def policy(shape, entropy_coef=0.0, kl_coef=0.04, sequences=8):
-    """PPO with a KL term, a little off policy."""
+def policy(shape, entropy_coef=0.0, kl_coef=0.04, sequences=8, share=1.0):
+    """PPO with a KL term, a little off policy. Only a `share` of the advantages are not 0."""
     hidden, weight, target = _trainable_head(shape)
     current = torch.cat(
         [_pick(chunk, target[rows]) for rows, chunk in logprob_chunks(hidden, weight)]
     )
     old, ref = (current + 0.1 * shape.noise(shape.tokens, seed) for seed in (2, 3))
     advantages = shape.noise(sequences, seed=4)
+    advantages[shape.noise(sequences, seed=5).argsort()[round(share * sequences) :]] = 0
     token_advantages = advantages.repeat_interleave(shape.tokens // sequences)
 
     def objective(logprob, entropy=0.0, rows=ALL):

@@ -16,7 +16,9 @@ from benchmarks.inputs import WIDE, copy_floor, matmul_floor
 from benchmarks.measure import machine, release_memory
 from tokenloss._measure import median_ms, peak_bytes
 from tokenloss.engine import chunking, needs_input_grad
+from tokenloss.engine.passes import Pass
 from tokenloss.engine.plan import plan_for
+from tokenloss.engine.spec import Reduction, WeightedSum
 from tokenloss.tokens import Tokens
 
 TOKENS = [256, 511, 1_024, 2_049, 4_096, 8_192, 12_289, 16_384, 32_767, 65_536, 131_072]
@@ -29,8 +31,8 @@ FLOOR_TOKENS = 16_384  # past these the floor is scaled, as its logits would not
 def plan_of(loss, hidden, weight, budget=None):
     logits = tokenloss.linear(hidden, weight, memory_budget=budget)
     spec = Tokens(logits, hidden.new_zeros(len(hidden), dtype=torch.int64)).spec(("logprob",))
-    plan = plan_for(spec, needs_input_grad(spec), scalar=loss == "cross_entropy")
-    return plan.chunking(spec, spec.tokens)
+    mean = Reduction(WeightedSum(("logprob",)), (-1.0,), None) if loss == "cross_entropy" else None
+    return Pass(spec, plan_for(spec, needs_input_grad(spec), mean, "eager")).chunking
 
 
 def with_edges(loss, shape, counts):
@@ -39,7 +41,7 @@ def with_edges(loss, shape, counts):
 
     def mind(tokens):
         chosen = plan_of(loss, hidden.expand(tokens, -1).requires_grad_(), weight.requires_grad_())
-        chunks = len(chosen.chunks(tokens, chosen.backward_rows))
+        chunks = chosen.count_chunks(tokens)
         return chosen.schedule, chosen.kept >= tokens, chunks > 1, chunks > 4
 
     found = set(counts)

@@ -1,5 +1,7 @@
 """Changes to Triton's interpreter, for the tests that run without a GPU."""
 
+import functools
+
 
 def adjust():
     from triton.language.semantic import TritonSemantic
@@ -8,6 +10,7 @@ def adjust():
     patch_once_for_each_launch(interpreter)
     keep_comparisons_boolean(interpreter)
     unwrap_constants(TritonSemantic, interpreter.tl)
+    check_remembered_launches()
 
 
 def patch_once_for_each_launch(interpreter):
@@ -47,3 +50,26 @@ def unwrap_constants(semantic, tl):
         return to_tensor(self, value, *args, **kwargs)
 
     semantic.to_tensor = unwrapped
+
+
+def check_remembered_launches():
+    """A card reuses one variant of each kernel for all sequences with the same `launches_for`.
+
+    The interpreter has no variants, so this compares what Triton would have compiled them for.
+    """
+    from tokenloss.backends.triton import launch, project
+
+    known = {}
+
+    def launches_for(*arguments):
+        variants = known.setdefault(tuple(launch._describe(arguments)), {})
+
+        def run(kernel, grid, *arguments, **constants):
+            pairs = zip(kernel.arg_names, launch._describe(arguments), strict=False)
+            variant = constants | {x: y for x, y in pairs if x not in ("redo", "tokens")}
+            assert variants.setdefault(kernel, variant) == variant
+            kernel[grid](*arguments, **constants)
+
+        return lambda kernel, grid: functools.partial(run, kernel, grid)
+
+    project.launches_for = launches_for

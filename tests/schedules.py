@@ -3,7 +3,8 @@
 import contextlib
 from unittest import mock
 
-from tokenloss.engine import chunking, plan
+from tokenloss.engine import chunking
+from tokenloss.engine.memory import count_costs
 from tokenloss.engine.plan import Plan
 
 SCHEDULES = "keep", "keep some", "stream", "recompute"
@@ -15,36 +16,38 @@ TOKENS_TO_KEEP = {
 }
 
 
-def general_path():
-    """Switches short calls off. It uses a lambda, because Dynamo cannot trace a mock."""
-    return mock.patch.object(plan, "short_backend", lambda *_: None)  # noqa: PT008
+def always_skipping():
+    """Tokens are skipped however short the matmuls are."""
+    usual = Plan.may_wait
+    return mock.patch.object(Plan, "may_wait", lambda plan, rows, *x: usual(plan, rows << 60, *x))
 
 
 @contextlib.contextmanager
 def forcing(name):
     usual, schedule = Plan.chunking, name.removesuffix(" some")
 
-    def forced(plan, spec, tokens):
+    def forced(plan, spec, tokens, rows):
         if not plan.has_head:
-            return usual(plan, spec, tokens)
-        costs = plan.costs(spec, spec.tokens)._replace(tokens=tokens)
-        names = [name for name, _ in costs.candidates]
-        if names not in (["forward"], ["sample"], ["stream"]) and (
-            schedule != "stream" or schedule in names
-        ):
-            costs = costs._replace(candidates=((schedule, 100),))
-        chosen = chunking.choose_chunking.__wrapped__(costs)
-        rows = max(16, -(-tokens // 64) * 16)
-        classes = max(256, -(-costs.classes // 768) * 256)
+            return usual(plan, spec, tokens, rows)
+        costs = count_costs(spec, plan, tokens)._replace(tokens=rows, keeps_first=0, brief_rows=0)
+        names = costs.schedules
+        if len(names) > 1 and (schedule != "stream" or schedule in names):
+            costs = costs._replace(schedules=(schedule, "recompute"))
+        if plan.mode == "operator" and schedule == "keep" and "keep" not in names:
+            costs = costs._replace(schedules=names)  # which its outputs have no room for
+        chosen = chunking.choose_chunking(costs)
+        size = max(16, -(-rows // 64) * 16)
         if chosen.schedule != "stream":
-            chosen = chosen._replace(vocab_chunk=min(classes, chosen.vocab_chunk))
+            chosen = chosen._replace(
+                slab=min(max(256, -(-costs.classes // 768) * 256), chosen.slab)
+            )
         return chosen._replace(
-            rows=min(rows, chosen.rows), backward_rows=min(rows, chosen.backward_rows)
+            rows=min(size, chosen.rows), backward_rows=min(size, chosen.backward_rows)
         )
 
     to_keep = TOKENS_TO_KEEP.get(name, chunking.tokens_to_keep)
     with (
-        general_path(),
+        always_skipping(),
         mock.patch.object(Plan, "chunking", forced),
         mock.patch.object(chunking, "tokens_to_keep", to_keep),
     ):

@@ -17,14 +17,15 @@ from torch.utils.checkpoint import checkpoint
 
 import reference
 import tokenloss as tl
-from engine.test_costs import Meter, least_budget
 from losses import test_distillation as distillation
 from losses import test_support as support
+from meters import Meter, least_budget
 from properties import repeatable
 from ranks import launch
 from reference import HERE, assert_identical, check, make, run
 from schedules import forcing
-from tokenloss.engine import accumulation, passes
+from tokenloss.engine import accumulation
+from tokenloss.engine.passes import Pass
 from tokenloss.lazy.tensor import as_tensor
 
 CPU = SimpleNamespace(device="cpu", backend="torch")
@@ -415,7 +416,7 @@ def train(model, micro_batches, unsynced=contextlib.nullcontext):
 
 def train_in_place(model, micro_batches, *arguments):
     """`train`, in which the backward of each loss must be given a `.grad` to add into."""
-    with mock.patch.object(passes, "backward_rows", wraps=passes.backward_rows) as spy:
+    with mock.patch.object(Pass, "backward", autospec=True, side_effect=Pass.backward) as spy:
         gradients = train(model, micro_batches, *arguments)
     assert [x.args[-1] is not None for x in spy.call_args_list] == [True] * 2 * len(micro_batches)
     return gradients

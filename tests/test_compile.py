@@ -144,8 +144,8 @@ def test_inductor(place, name):
 def test_one_graph_serves_token_counts_that_are_kept_and_recomputed(place, monkeypatch):
     monkeypatch.setattr(tl.engine.plan, "_plans", {})
     for device in ("CPU", "GPU"):
-        small = getattr(tl.engine.costs, device)._replace(kept_bytes=30 * 256 * 4)
-        monkeypatch.setattr(tl.engine.costs, device, small)
+        small = getattr(tl.engine.memory, device)._replace(kept_bytes=30 * 256 * 4)
+        monkeypatch.setattr(tl.engine.memory, device, small)
     counter = CompileCounterWithBackend("aot_eager")
     function = step(LOSSES["logprobs"], place.backend)
     compiled = torch.compile(function, backend=counter, fullgraph=True)

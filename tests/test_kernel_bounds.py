@@ -3,7 +3,7 @@
 PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest tests/test_kernel_bounds.py
 """
 
-import math
+import contextlib
 
 import pytest
 import torch
@@ -11,8 +11,8 @@ import torch
 import reference
 import tokenloss
 from reference import HERE, check, make
-from tokenloss.backends import choose_backend
-from tokenloss.engine import fused_selection
+from schedules import always_skipping, forcing
+from tokenloss.engine import selection
 
 pytestmark = pytest.mark.gpu
 
@@ -26,17 +26,22 @@ def test_the_fast_path_with_a_redo():
     check(*arguments, temperature=0.1, return_stats=("entropy", "argmax"))
 
 
-@pytest.mark.parametrize("least_work", [0, math.inf], ids=["live tokens", "all tokens"])
-def test_a_short_call(monkeypatch, least_work):
+@pytest.mark.parametrize("skips", [True, False], ids=["live tokens", "all tokens"])
+def test_padded_rows(skips):
     problem = make(HERE, **RAGGED)
-    backend = choose_backend("auto", problem.target.device, (torch.bfloat16,))
-    if not backend.has_short_calls:
-        pytest.skip("short calls need the fused matmul")
-    monkeypatch.setattr(backend.short, "work_worth_skipping", least_work)
     target = problem.ignoring()
-    check(tokenloss.cross_entropy, reference.cross_entropy, problem, target, temperature=0.1)
-    found = reference.run(tokenloss.policy_loss, problem, target, problem.uniform())
+    with always_skipping() if skips else contextlib.nullcontext():
+        check(tokenloss.cross_entropy, reference.cross_entropy, problem, target, temperature=0.1)
+        found = reference.run(tokenloss.policy_loss, problem, target, problem.uniform().round())
     assert all(result.isfinite().all() for result in found.values())
+
+
+@pytest.mark.parametrize("stats", [(), ("entropy",)], ids=["exponentials", "offsets"])
+def test_tokens_without_a_gradient(stats):
+    problem = make(HERE, bias=True, rank=5, **RAGGED)
+    arguments = tokenloss.token_stats, reference.token_stats, problem, problem.ignoring()
+    with forcing("keep some"):
+        check(*arguments, stats=stats, upstream=problem.uniform() < 0.3)
 
 
 def test_a_support_with_its_dense_part(monkeypatch):
@@ -97,7 +102,7 @@ def test_sampled_gradients():
 
 
 def test_choices_from_the_fused_matmul(monkeypatch):
-    monkeypatch.setattr(fused_selection, "FEWEST_LOGITS", 0)
+    monkeypatch.setattr(selection, "FEWEST_LOGITS", 0)
     logits = make(HERE, **RAGGED).lazy()
     with torch.no_grad():
         assert (tokenloss.sample(logits)[1] <= tokenloss.top_k(logits, 1).logprobs[..., 0]).all()

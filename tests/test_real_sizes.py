@@ -1,6 +1,5 @@
 """Real vocabularies on a GPU. Tokens are few enough for float64 logits to fit in a few GB."""
 
-import contextlib
 import math
 from types import SimpleNamespace
 
@@ -11,8 +10,7 @@ import torch.nn.functional as F
 import reference
 import tokenloss
 from reference import DTYPES, check, make
-from schedules import general_path
-from tokenloss.backends import choose_backend
+from schedules import always_skipping
 
 pytestmark = pytest.mark.gpu
 huge = pytest.mark.xdist_group("huge")
@@ -45,15 +43,20 @@ def test_cross_entropy(source, shape, dtype):
 
 
 @huge
-@pytest.mark.parametrize("short", [True, False], ids=["short", "general"])
+@pytest.mark.parametrize("budget", [None, "96MiB"], ids=["kept", "streamed"])
 @pytest.mark.parametrize("share", [0.1, 0.6, 1.0])
-def test_a_micro_batch_that_skips_its_masked_tokens(monkeypatch, short, share):
-    problem = make(GPU, dtype=torch.bfloat16, **GPT2 | {"tokens": (7, 401)})
-    backend = choose_backend(GPU.backend, problem.target.device, (torch.bfloat16,))
-    if backend.has_short_calls:
-        monkeypatch.setattr(backend.short, "work_worth_skipping", 0)
-    with contextlib.nullcontext() if short else general_path():
+def test_a_micro_batch_that_skips_its_masked_tokens(budget, share):
+    problem = make(GPU, dtype=torch.bfloat16, memory_budget=budget, **GPT2 | {"tokens": (7, 401)})
+    with always_skipping():
         check_loss(problem, mask=problem.uniform() < share)
+
+
+@pytest.mark.parametrize("budget", [None, "96MiB"])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_tokens_without_a_gradient(budget, reduction):
+    problem = make(GPU, dtype=torch.bfloat16, bias=True, memory_budget=budget, **GPT2)
+    with always_skipping():
+        check_loss(problem, token_weight=(problem.uniform() < 0.3).float(), reduction=reduction)
 
 
 @pytest.mark.parametrize("kind", ["flat", "negative"])

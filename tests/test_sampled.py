@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import reference
 import tokenloss as tl
 from reference import HERE, assert_identical, check, distance, given, interpreted, make, run
-from schedules import forcing, general_path
+from schedules import forcing
 from tokenloss.backends import choose_backend
 from tokenloss.backends.protocol import Block, Sparse, TokenInputs
 
@@ -200,7 +200,6 @@ def test_checkpointing_draws_the_same(reentrant):
     assert_identical(gradients(lambda *args: checkpoint(*args, use_reentrant=reentrant)), plain)
 
 
-@general_path()  # A short call sums the losses in another order.
 def test_compiled(place):
     problem = make(place, dtype=BF16, skip_masked=False)
 

@@ -23,7 +23,7 @@ MODELS = [
 ]
 KERNELS = [
     "tests/losses/test_cross_entropy.py::test_all_options_on_a_head",
-    "tests/engine/test_short.py::test_cross_entropy",
+    "tests/engine/test_small_calls.py::test_cross_entropy",
     "tests/backends/test_builds.py",
 ]
 

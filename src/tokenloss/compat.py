@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from tokenloss import engine
 from tokenloss.backends.protocol import filled
 from tokenloss.checks import check_bool, check_integer, check_number, check_tensor
-from tokenloss.engine import passes
 from tokenloss.engine.spec import Reduction, WeightedSum
 from tokenloss.logits import dense, unwrap, wrap
 from tokenloss.losses.cross_entropy import cross_entropy
@@ -86,16 +86,16 @@ def triton_cross_entropy_forward_backward(
     else:
         mask = target >= 0
     tokens = Tokens(scaled, target, mask=mask, ignore_index=ignore_index)
-    rows, reduction = max(tokens.count, 1), None
+    rows, spec = max(tokens.count, 1), tokens.spec(("logprob",))
+    if grad_output is None:
+        return filled(engine.statistics(spec).logprob).sum() / -rows, None
     if isinstance(grad_output, Tensor):
-        slope = tokens.constant(-1.0) * grad_output.to(tokens.device).reshape(())
-        reduction = Reduction(WeightedSum(("logprob",)), (slope,), rows)
-    elif grad_output is not None:
-        slope = tokens.constant(-check_number("grad_output", grad_output) / rows)
-        reduction = Reduction(WeightedSum(("logprob",)), (slope,), 1)
-    needs_grad = reduction is not None, False, False, False, False
-    saved = passes.forward(tokens.spec(("logprob",)), needs_grad, reduction)
-    return filled(saved.stats.logprob).sum() / -rows, saved.streamed[0] if reduction else None
+        slope: float | Tensor = -grad_output.to(tokens.device, tokens.dtype).reshape(())
+    else:
+        slope = -check_number("grad_output", grad_output)
+    reduction = Reduction(WeightedSum(("logprob",)), (slope,), rows)
+    stats, gradients = engine.statistics_and_gradients(spec, reduction)
+    return filled(stats.logprob).sum() / -rows, gradients[0]
 
 
 class LogSoftmaxLoss:

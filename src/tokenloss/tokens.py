@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tokenloss import engine
 from tokenloss.backends.protocol import Divisor, LogitsSource, Stats, TokenInputs, filled, precise
-from tokenloss.backends.short import ClippedPolicy, Labels
 from tokenloss.checks import (
     can_read,
     check_bool,
@@ -25,7 +24,7 @@ from tokenloss.checks import (
     describe,
 )
 from tokenloss.engine.sampled import draw_uniform
-from tokenloss.engine.spec import LossSpec, Objective, Options, Reduction, safe_divisor
+from tokenloss.engine.spec import LossSpec, Objective, Options, Reduction
 from tokenloss.lazy.real_gradient import note_results
 from tokenloss.logits import Logits, unwrap
 
@@ -65,15 +64,16 @@ class Tokens:
             self.mask = self.mask != 0
         self._live = self.mask if target is None else None
         self.target: Tensor | None = None
+        self.ignore_index: int | None = None
         if target is not None:
             self._set_target(names[1], target, ignore_index)
         self.temperature = self.temperatures("temperature", temperature)
 
     @property
     def live(self) -> Tensor | None:
-        """Which tokens count, or None if all do. A short call never asks, and saves a launch."""
+        """Which tokens count, or None if all do. The engine never asks, and saves a launch."""
         if self._live is None and self.target is not None:
-            kept = self.target != self.ignore_index
+            kept = self.target.ne(self.ignore_index or 0)
             self._live = kept if self.mask is None else self.mask & kept
         return self._live
 
@@ -122,6 +122,8 @@ class Tokens:
 
     def unflatten(self, values: Tensor) -> Tensor:
         """Per-token results in the shape of the token axes."""
+        if len(self.shape) == 1 and not self.shift:
+            return values.contiguous()
         values = values.view((*self.shape, *values.shape[1:]))
         if self.shift:
             values = values.narrow(len(self.shape) - 1, 0, max(self.shape[-1] - 1, 0))
@@ -135,8 +137,15 @@ class Tokens:
         ids: Tensor | None = None,
     ) -> LossSpec:
         uniform = draw_uniform(self.source, self.options) if differentiable else None
-        token_inputs = TokenInputs(self.live, self.target, self.temperature, ids, uniform)
-        return LossSpec(self.source, self.options, token_inputs, differentiable, reported)
+        token_inputs = TokenInputs(self.mask, self.target, self.temperature, ids, uniform)
+        return LossSpec(
+            self.source,
+            self.options,
+            token_inputs,
+            differentiable,
+            reported,
+            ignore_index=self.ignore_index,
+        )
 
     def weigh_classes(self, class_weight: Tensor) -> Tensor:
         """Sets the weights of `Stats.weighted_logit`. Returns their mean over the classes."""
@@ -152,17 +161,17 @@ class Tokens:
 
     def total(
         self, spec: LossSpec, reduction: Reduction, with_stats: bool = True
-    ) -> tuple[Tensor, Stats]:
-        loss, stats = engine.total(spec, reduction, with_stats)
+    ) -> tuple[list[Tensor], Stats]:
+        totals, stats = engine.total(spec, reduction, with_stats)
         again = functools.partial(_total_again, spec._replace(student=_NO_LOGITS), reduction)
-        note_results(spec.student, [loss], again)
-        return loss, stats
+        note_results(spec.student, totals[:1], again)
+        return totals, stats
 
     def reduce(
         self,
         spec: LossSpec,
         objective: Objective,
-        per_token: tuple[Tensor | None, ...],
+        per_token: tuple[Tensor | float | None, ...],
         reduction: str,
         normalizer: float | Tensor | None,
         mass: Tensor | None = None,
@@ -176,29 +185,12 @@ class Tokens:
         if reduction == "none":
             stats = self.statistics(spec)
             return self.unflatten(self.blank(objective.losses(stats, *per_token))), stats
-        divisor = self._divisor(normalizer, mass) if reduction == "mean" else 1.0
-        return self.total(spec, Reduction(objective, per_token, divisor), with_stats)
+        divisor = self.divisor(normalizer, mass) if reduction == "mean" else 1.0
+        (loss,), stats = self.total(spec, Reduction(objective, per_token, divisor), with_stats)
+        return loss, stats
 
-    def short_loss(
-        self, reduction: str, normalizer: float | Tensor | None, policy: ClippedPolicy | None = None
-    ) -> tuple[Tensor, ...] | None:
-        """The plain cross-entropy or the policy's results, if a short call can compute them."""
-        _check_reduction(reduction, normalizer)
-        if reduction == "none" or torch.compiler.is_compiling():
-            return None
-        divisor = self._divisor(normalizer, None) if reduction == "mean" else 1.0
-        target = filled(self.target)
-        labels = Labels(target, self.ignore_index, self.mask, self.temperature, divisor)
-        return engine.short_loss(self.source, self.options, labels, policy)
-
-    def divisor(
-        self, normalizer: float | Tensor | None, mass: Tensor | None = None
-    ) -> Tensor | float:
-        """The mean's divisor. It is 1 if all tokens are masked, so the loss is 0 and not NaN."""
-        return safe_divisor(self._divisor(normalizer, mass), self.live)
-
-    def _divisor(self, normalizer: float | Tensor | None, mass: Tensor | None) -> Divisor:
-        """The divisor as a `Reduction` takes it, which leaves any counting to the engine."""
+    def divisor(self, normalizer: float | Tensor | None, mass: Tensor | None = None) -> Divisor:
+        """The mean's divisor as a `Reduction` takes it, which leaves any counting to the engine."""
         if normalizer is None:
             if mass is None:
                 return None if self.may_be_masked else max(self.count, 1)
@@ -270,7 +262,7 @@ def _statistics_again(spec: LossSpec, logits: LogitsSource) -> list[Tensor]:
 
 
 def _total_again(spec: LossSpec, reduction: Reduction, logits: LogitsSource) -> list[Tensor]:
-    return [engine.total(_exactly(spec, logits), reduction)[0]]
+    return engine.total(_exactly(spec, logits), reduction, with_stats=False)[0][:1]
 
 
 def _check_reduction(reduction: str, normalizer: float | Tensor | None) -> None:

@@ -20,6 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import tokenloss
+from schedules import always_skipping
 from tokenloss.backends.torch import TorchBackend
 
 # The target, its shared memory for one program, and its NVIDIA generation.
@@ -58,7 +59,7 @@ def build(card, calls, names=()):
         """The host reads this kernel's results, so its twin supplies them."""
         with mock.patch.object(torch, "index_select"):
             backend.select.select(*arguments)
-        return TorchBackend().select(*arguments)
+        TorchBackend().select(*arguments)
 
     with (
         mock.patch.object(backend.TritonBackend, "select", staticmethod(select)),
@@ -113,8 +114,9 @@ def every_kernel():
     tokenloss.cross_entropy(tokenloss.dense(leaf(16, 32000), backend="triton"), target).backward()
     masked = target.where(torch.arange(16) % 2 == 0, -100)
     options = {"normalizer": torch.tensor(3), "temperature": 0.7}
-    tokenloss.cross_entropy(head(), masked, **options).backward()
-    tokenloss.cross_entropy(head(), masked, z_loss=0.1, **options).backward()
+    with always_skipping():
+        tokenloss.cross_entropy(head(), masked, z_loss=0.1, **options).backward()
+        tokenloss.logprobs(head(), target)[::2].sum().backward()
     tokenloss.cross_entropy(tokenloss.dense(leaf(16, 131071), backend="triton"), target).backward()
     stats = tokenloss.token_stats(existing, target, stats=["entropy"], ids=target[:, None] + 1)
     (stats.entropy + stats.id_logprobs[:, 0]).sum().backward()
@@ -141,7 +143,7 @@ def every_kernel():
     tokenloss.distillation_loss(head(), cached, target, temperature=2.0).backward()
     with torch.no_grad():
         tokenloss.sample(existing)
-        with mock.patch("tokenloss.engine.fused_selection.FEWEST_LOGITS", 0):
+        with mock.patch("tokenloss.engine.selection.FEWEST_LOGITS", 0):
             tokenloss.sample(head())
 
 

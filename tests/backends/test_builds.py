@@ -14,6 +14,9 @@ ROW_KERNELS = {
     "_divergence",
     "_draw",
     "_scale",
+    "_swap",
+    "_weighted_sum",
+    "_policy_loss",
     "_sparsify",
     "_trial",
 }
@@ -28,17 +31,8 @@ SPARSE_KERNELS = {
     "_take",
     "_gather",
 }
-FUSED_KERNELS = {"_matmul", "pick", "_guard", "_combine", "_fix_target_grad"}
+FUSED_KERNELS = {"_matmul", "_stage", "_guard", "_combine", "_fix_target_grad"}
 INT8_KERNELS = {"_moments", "_balance", "_quantize", "_refine"}
-SHORT_KERNELS = {
-    "_stage",
-    "_stretch",
-    "_finish",
-    "_cross_entropy",
-    "_policy_loss",
-    "_weigh",
-    "_weighted_sum",
-}
 
 
 def build(card, *names):
@@ -54,7 +48,7 @@ def build(card, *names):
 @pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_every_kernel_builds_and_fits(card):
     kernels = build(card)
-    fused = FUSED_KERNELS | INT8_KERNELS | SHORT_KERNELS | {"_read_once", "_catch_up"}
+    fused = FUSED_KERNELS | INT8_KERNELS | {"_read_once", "_catch_up"}
     fused = set() if card == "gfx942" else fused
     assert {kernel["name"] for kernel in kernels} == ROW_KERNELS | SPARSE_KERNELS | fused
     # A sum for each lane. With more, each tile goes through shared memory, at twice the work.

@@ -53,15 +53,24 @@ def test_a_variant_keeps_its_compiled_kernel_alive(kernel):
     assert len(made) == 1
 
 
-def test_known_launches_take_addresses(kernel):
-    launcher, launches, search = launch._Launcher(kernel), launch.Launches(0), kernel[...]
-    launches.run(launcher, 3, DATA, 5, SECOND=2, FIRST=1)
-    assert not launches.is_known
-    launches.finish()
-    assert launches.is_known
-    launches.run(launcher, 7, 4096, 16, SECOND=2, FIRST=1)
+def test_a_sequence_searches_once_for_each_description(kernel, monkeypatch):
+    monkeypatch.setattr(launch, "ON_NVIDIA", True)
+    launcher, search = launch._Launcher(kernel), kernel[...]
+    with mock.patch.object(launcher, "_launch", wraps=launcher._launch) as searches:
+        for data, tokens in (DATA, 5), (DATA[1:], 5), (DATA[4:], 16):
+            launch.launches_for(data)(launcher, (7,))(data, tokens, SECOND=2, FIRST=1)
+    assert searches.call_count == search.call_count == 2
+    assert search.return_value.run.call_args.args[:3] == (7, 1, 1)
+    assert search.return_value.run.call_args.args[-4:] == (data, 16, 1, 2)
+
+
+def test_a_new_float_needs_no_search(kernel):
+    """Triton compiles no variant for a float's value, and a normalizer changes at every step."""
+    launcher, search = launch._Launcher(kernel), kernel[...]
+    for number in 0.5, 7.0:
+        launcher[(3,)]((DATA, number), 5, SECOND=2, FIRST=1)
     assert search.call_count == 1
-    assert search.return_value.run.call_args.args[-4:] == (4096, 16, 1, 2)
+    assert search.return_value.run.call_args.args[-4:] == ((DATA, 7.0), 5, 1, 2)
 
 
 @pytest.mark.parametrize(

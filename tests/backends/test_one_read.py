@@ -47,7 +47,7 @@ def in_one_kernel(logits, target, out):
     logprob, row_offset, log_total, ones = (logits.new_ones(rows).float() for _ in range(4))
     stats = Stats(logprob, row_offset=row_offset, log_total=log_total)
     block, out = (Block("logits", values, classes, classes) for values in (logits, out))
-    softmax.softmax(block, TokenInputs(target=target), stats, Stats(ones), out, measure=True)
+    softmax.softmax(block, TokenInputs(target=target), stats, True, Stats(ones), out)
     return logprob
 
 

@@ -5,7 +5,7 @@ import torch
 
 from reference import assert_identical
 from tokenloss.backends import choose_backend
-from tokenloss.backends.protocol import TokenInputs
+from tokenloss.backends.protocol import Selection, TokenInputs
 
 
 def inputs(place, tokens, share):
@@ -18,9 +18,20 @@ def inputs(place, tokens, share):
     )
 
 
-def select(place, *arguments):
-    device = torch.device(place.device)
-    return choose_backend(place.backend, device, (torch.float32,)).select(*arguments)
+def backend_of(place):
+    return choose_backend(place.backend, torch.device(place.device), (torch.float32,))
+
+
+def select(place, given, weights, divisor, reorders, ignore_index=None):
+    tokens = len(given.live)
+    out = Selection(
+        given.live.new_empty((), dtype=torch.int32),
+        torch.empty_like(given.target) if reorders else None,
+        TokenInputs(*map(torch.empty_like, given)),
+        tuple(torch.empty_like(given.uniform) for _ in weights),
+    )
+    backend_of(place).select(given, ignore_index, weights, divisor, tokens, out)
+    return out
 
 
 @pytest.mark.parametrize("share", [0, 0.5, 1])
@@ -53,3 +64,25 @@ def test_weights_are_divided_in_place_order(place, kind):
     found = select(place, given, weights, divisor, False)
     assert found.order is None
     assert_identical(found.weights, tuple((x / 4).where(given.live, 0) for x in weights))
+
+
+def test_a_weight_may_be_one_number_and_a_target_may_be_ignored(place):
+    given, _ = inputs(place, 77, 0.5)
+    ignored = given.target[given.live][0].item()
+    found = select(place, given, (3.0, given.uniform[0]), 2, False, ignored)
+    live = given.live & (given.target != ignored)
+    assert_identical(found.token_inputs, given._replace(live=live))
+    assert_identical(found.weights, (live * 1.5, live * given.uniform[0] / 2))
+
+
+@pytest.mark.parametrize("share", [0, 0.2, 0.8, 1])
+def test_swapping_brings_the_chosen_rows_to_the_front_and_back(place, share):
+    given, _ = inputs(place, 23, share)
+    count, order, _, _ = select(place, given, (), 1, True)
+    before = torch.arange(23 * 4100.0, device=place.device).view(23, 4100)
+    matrix = before.clone()
+    backend_of(place).swap_rows(matrix[:, :4099], order, count)
+    assert_identical(matrix[:count, :4099].sort(0).values, before[given.live, :4099])
+    assert_identical(matrix[:, 4099], before[:, 4099])
+    backend_of(place).swap_rows(matrix[:, :4099], order, count)
+    assert_identical(matrix, before)

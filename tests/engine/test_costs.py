@@ -2,53 +2,19 @@
 
 import logging
 import re
-import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import reference
 import tokenloss
+from meters import Meter, extra_bytes, least_budget, matmuls
 from reference import check, interpreted, make, run
 from schedules import forcing
 
 CPU = SimpleNamespace(device="cpu", backend="torch")
 MIB = 2**20
-
-
-class Meter(TorchDispatchMode):
-    """Counts the multiplications in matmuls, and the peak bytes of tensors made meanwhile."""
-
-    def __init__(self):
-        super().__init__()
-        self.products, self.peak, self.live = 0, 0, {}
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        if operator.overloadpacket.__name__.rstrip("_") in ("mm", "addmm", "bmm", "baddbmm"):
-            left, right = [argument for argument in args if torch.is_tensor(argument)][-2:]
-            self.products += left.numel() * right.shape[-1]
-        old = storages([*args, *(kwargs or {}).values()])
-        for key, storage in storages(result if isinstance(result, tuple) else [result]).items():
-            if key not in old and key not in self.live:
-                self.live[key] = storage.nbytes()
-                weakref.finalize(storage, self.live.pop, key)
-        self.peak = max(self.peak, sum(self.live.values()))
-        return result
-
-
-def storages(values):
-    found = [value.untyped_storage() for value in values if torch.is_tensor(value)]
-    return {id(storage): storage for storage in found}
-
-
-def matmuls(loss, problem, **options):
-    """In units of one matmul of all the tokens with the whole head."""
-    with Meter() as meter:
-        run(loss, problem, problem.target, **options)
-    return meter.products / (problem.target.numel() * problem.tensors["weight"].numel())
 
 
 @pytest.mark.parametrize(
@@ -117,29 +83,6 @@ def test_making_logits_computes_nothing():
         assert meter.peak == 0
         logits[:, :-1]
     assert (meter.products, meter.peak) == (0, problem.target.nbytes)  # the tokens' positions
-
-
-def extra_bytes(loss, problem, **options):
-    """The peak of forward and backward, beyond the inputs, the results and the gradients."""
-    arguments, options = (loss, problem, problem.target), {"upstream": 1.0, **options}
-    if problem.target.is_cuda:
-        run(*arguments, **options)  # cuBLAS allocates its workspaces once
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        found = run(*arguments, **options)
-        peak = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
-    else:
-        with Meter() as meter:
-            found = run(*arguments, **options)
-        peak = meter.peak
-    return peak - sum(result.nbytes for result in found.values())
-
-
-def least_budget(loss, problem, **options):
-    problem.options["memory_budget"] = 1
-    with pytest.raises(ValueError, match="memory_budget") as refusal:
-        run(loss, problem, problem.target, **options)
-    return int(re.search(r"at least ([\d,]+) bytes", str(refusal.value))[1].replace(",", ""))
 
 
 # The loss, the options of the head, and those of the call.

@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 
 import tokenloss
-from engine.test_costs import Meter
 from losses.test_sampling import affordable, assert_distributed, check_logprobs, draw, repeated
 from losses.test_top_k import parts, verify
+from meters import Meter
 from ranks import launch
 from reference import HERE, assert_identical, given, make
-from tokenloss.engine import fused_selection
+from tokenloss.engine import selection
 
 TRITON = SimpleNamespace(device=HERE.device, backend="triton")
 BF16, CLASSES = torch.bfloat16, 3_001
@@ -25,9 +25,16 @@ def fused(monkeypatch):
     backend = pytest.importorskip("tokenloss.backends.triton")
     if backend.TritonBackend(torch.device(HERE.device)).tiling is None:
         pytest.skip("this card has no fused matmul")
-    monkeypatch.setattr(fused_selection, "FEWEST_LOGITS", 0)
+    monkeypatch.setattr(selection, "FEWEST_LOGITS", 0)
+    spy, chunks = mock.Mock(), selection._chunks
+
+    def noting(spec, table, fused, *others):
+        if fused is not None:
+            spy(fused)
+        return chunks(spec, table, fused, *others)
+
     with (
-        mock.patch.object(fused_selection, "_chunks", wraps=fused_selection._chunks) as spy,
+        mock.patch.object(selection, "_chunks", noting),
         torch.no_grad(),
     ):
         yield spy
@@ -110,7 +117,7 @@ def test_chunks_within_a_budget(fused):
         drawn, logprobs = tokenloss.sample(problem.lazy())
     assert meter.peak <= budget
     assert fused.call_count == 3
-    assert fused.call_args_list[1].args[2] < 12
+    assert fused.call_args_list[1].args[0].rows < 12
     assert_identical(found, expected)
     torch.testing.assert_close(logprobs, tokenloss.logprobs(problem.lazy(), drawn))
 
@@ -128,7 +135,7 @@ def test_compiled(fused):
 
 def split_choices():
     torch.set_grad_enabled(False)
-    fused_selection.FEWEST_LOGITS = 0
+    selection.FEWEST_LOGITS = 0
     hidden, weight = head(classes=2 * CLASSES).tensors.values()
     exact = (hidden.double() @ weight.double().T).log_softmax(-1).float()
     own = weight.chunk(2)[dist.get_rank()]

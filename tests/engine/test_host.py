@@ -1,211 +1,227 @@
 """The host's work: launches, reads from the device and planning are counted. Nothing is timed."""
 
+import contextlib
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+import interpreter
 import reference
 import tokenloss as tl
-from reference import HERE, assert_identical, check, make, run
-from schedules import forcing, general_path
-from tokenloss import engine
+from meters import READ, launches
+from reference import HERE, check, make, run
+from schedules import always_skipping, forcing
 from tokenloss.backends import choose_backend
-from tokenloss.engine import chunking, head_grad, live, plan
+from tokenloss.backends.matmul import is_native
+from tokenloss.engine import chunking, plan
+from tokenloss.engine.spec import Reduction, WeightedSum
+from tokenloss.engine.table import Count
 from tokenloss.tokens import Tokens
 
 BF16 = torch.bfloat16
 TRITON = SimpleNamespace(device=HERE.device, backend="triton")
-READ, READS = "read", {"nonzero", "_local_scalar_dense"}
-
-
-class Recorder(TorchDispatchMode):
-    """Notes each Triton kernel, library matmul, PyTorch operator and read, in order."""
-
-    def __init__(self):
-        super().__init__()
-        self.events, self.depth = [], 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
-        name = operator.overloadpacket.__name__
-        is_free = operator.is_view or "empty" in name or name in ("scalar_tensor", "_unsafe_view")
-        is_count_copy = name == "_to_copy" and result.is_cpu and not args[0].is_cpu
-        if not (self.depth or is_free or is_count_copy):
-            self.events.append(READ if name in READS else name)
-        return result
-
-    def as_one(self, name, function):
-        def noted(*args, **kwargs):
-            self.events.append(name)
-            self.depth += 1
-            try:
-                return function(*args, **kwargs)
-            finally:
-                self.depth -= 1
-
-        return noted
-
-
-class Kernel:
-    def __init__(self, name, kernel, recorder):
-        self.name, self.kernel, self.recorder = name, kernel, recorder
-
-    def __getitem__(self, grid):
-        return self.recorder.as_one(self.name, self.kernel[grid])
-
-
-def look_up_every_launch(monkeypatch, backend):
-    """Otherwise a short call would launch the kernels that it remembers, unseen by the recorder."""
-    launches = SimpleNamespace(is_known=False, run=backend.launch.launch, finish=lambda: None)
-    monkeypatch.setattr(backend.TritonShortCalls, "_find", lambda *_: launches)
 
 
 @pytest.fixture
-def events(monkeypatch):
-    """Runs a loss's forward and backward as on a card, where no check reads a value."""
+def fused():
     backend = pytest.importorskip("tokenloss.backends.triton")
     if backend.TritonBackend(torch.device(HERE.device)).tiling is None:
         pytest.skip("the counts are those of the fused matmul")
-    recorder = Recorder()
-    look_up_every_launch(monkeypatch, backend)
-    kernels = {
-        "select": ["_select"],
-        "project": ["_pick", "_guard", "_combine"],
-        "matmul": ["_matmul"],
-        "target_grad": ["_fix_target_grad"],
-        "scale": ["_scale"],
-        "softmax": ["_softmax"],
-        "short": ["_stage", "_stretch", "_finish"],
-        "objectives": ["_cross_entropy", "_policy_loss", "_weigh", "_weighted_sum"],
-    }
-    for module, names in ((getattr(backend, x), y) for x, y in kernels.items()):
-        for name in names:
-            monkeypatch.setattr(module, name, Kernel(name, getattr(module, name), recorder))
-    monkeypatch.setattr(head_grad, "multiply", recorder.as_one("mm", head_grad.multiply))
-    monkeypatch.setattr(backend.short, "multiply", recorder.as_one("mm", backend.short.multiply))
-    monkeypatch.setattr("tokenloss.tokens.can_read", lambda tensor: False)
+    is_native(BF16, torch.empty(0, device=HERE.device).device)  # Its first call tries a matmul.
+    return backend
+
+
+@pytest.fixture
+def events(fused):
+    """Lists what a loss's forward and backward launch, given operands that need no checking."""
 
     def record(loss, problem, *arguments, **options):
-        one, leaves = torch.ones((), device=HERE.device), list(problem.tensors.values())
-        recorder.events = []
-        with recorder:
-            value = loss(problem.lazy(), *arguments, **options)
+        leaves = list(problem.tensors.values())
+        ones = [torch.ones(shape, device=HERE.device) for shape in ((), problem.target.shape)]
+        logits = problem.lazy()
+        with unverified(), launches() as found:
+            value = loss(logits, *arguments, **options)
             if problem.options.get("accumulate"):
-                value.backward(one)
+                value.backward(ones[0])
             elif torch.is_grad_enabled():
-                torch.autograd.grad(value, leaves, one)
-        return recorder.events
+                torch.autograd.grad(value, leaves, ones[value.dim()])
+        return found
 
     return record
 
 
-FORWARD = "_stage", "_matmul", "_guard", "_matmul", "_combine"
-BACKWARD = "_stretch", "mm", "mm", "_finish"
+@contextlib.contextmanager
+def unverified():
+    """The comparison of a weight with its fingerprint belongs to lazy logits."""
+    with (
+        mock.patch("tokenloss.engine.sides.verified", lambda source: source),
+        mock.patch("tokenloss.engine.listed.verified", lambda source: source),
+    ):
+        yield
+
+
+FORWARD = "_select", "_stage", "_matmul", "_guard", "_matmul", "_combine"
+BACKWARD = "_fix_target_grad", "mm", "mm", "_scale"
 
 
 @pytest.mark.parametrize("accumulate", [False, True])
-def test_the_launches_of_a_short_call(events, accumulate):
+@pytest.mark.parametrize("options", [{}, {"z_loss": 0.1}, {"normalizer": 5}], ids=str)
+def test_the_launches_of_cross_entropy(events, options, accumulate):
+    """Nothing is read, and nothing adds to `.grad` after the matmul."""
     problem = make(TRITON, dtype=BF16, tokens=(4,), accumulate=accumulate)
     problem.tensors["weight"].grad = torch.zeros_like(problem.tensors["weight"])
-    found = events(tl.cross_entropy, problem, problem.ignoring())
-    assert found == [*FORWARD, "_cross_entropy", *BACKWARD]
+    found = events(tl.cross_entropy, problem, problem.ignoring(), **options)
+    assert found == [*FORWARD, "_weighted_sum", *BACKWARD]
 
 
-def test_the_launches_of_a_short_policy_loss(events):
+def test_the_launches_of_a_policy_loss(events):
     problem = make(TRITON, dtype=BF16, tokens=(4,))
     advantages, old = problem.uniform(), problem.uniform(-3, -1)
 
     def loss(logits):
         return tl.policy_loss(logits, problem.target, advantages, old_logprobs=old).loss
 
-    assert events(loss, problem) == [*FORWARD, "_policy_loss", *BACKWARD]
+    assert events(loss, problem) == [*FORWARD, "_policy_loss", "clone", "clone", *BACKWARD]
 
 
-def test_a_short_call_that_skips_masked_tokens_reads_their_count_in_backward(events, monkeypatch):
+def test_the_launches_of_logprobs(events):
     problem = make(TRITON, dtype=BF16, tokens=(4,))
-    backend = choose_backend("triton", problem.target.device, (BF16,))
-    monkeypatch.setattr(backend.short, "work_worth_skipping", 0)
-    found = events(tl.cross_entropy, problem, problem.ignoring())
-    assert found == ["ne", "_select", *FORWARD, "_cross_entropy", READ, *BACKWARD]
+    found = events(tl.logprobs, problem, problem.ignoring())
+    assert found == [*FORWARD, "clone", "logical_and", *BACKWARD]
 
 
-def test_the_launches_of_a_short_call_on_existing_logits(events):
+@always_skipping()
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_a_call_that_keeps_its_logits_reads_the_live_count_in_backward(events, accumulate):
+    problem = make(TRITON, dtype=BF16, tokens=(4,), accumulate=accumulate)
+    problem.tensors["weight"].grad = torch.zeros_like(problem.tensors["weight"])
+    found = [x for x in events(tl.cross_entropy, problem, problem.ignoring()) if x != "new_zeros"]
+    assert found == ["fill_", *FORWARD, "_weighted_sum", READ, *BACKWARD]
+
+
+@pytest.mark.parametrize("masked", [False, True], ids=["all live", "masked"])
+@pytest.mark.parametrize("normalizer", [None, 5, "tensor"])
+def test_a_streamed_loss_queues_its_first_matmul_before_its_one_read(events, masked, normalizer):
+    problem = make(TRITON, dtype=BF16, tokens=(4,))
+    target = problem.ignoring() if masked else problem.target
+    normalizer = torch.tensor(5.0, device=HERE.device) if normalizer == "tensor" else normalizer
+    with forcing("stream"):
+        found = events(tl.cross_entropy, problem, target, normalizer=normalizer)
+    hidden_gradient = ["new_zeros"] * masked
+    assert found == [
+        *("fill_", *FORWARD, READ, *hidden_gradient),
+        *(*BACKWARD, "_weighted_sum", "_scale", "_scale"),
+    ]
+
+
+def test_the_launches_for_existing_logits(events):
     problem = make(TRITON, "dense", BF16, tokens=(4,))
     found = events(tl.cross_entropy, problem, problem.ignoring())
-    assert found == ["_weigh", "_softmax", "_weighted_sum", "_scale"]
+    assert found == ["_select", "_softmax", "_weighted_sum", "_scale"]
     with torch.no_grad():
         assert events(tl.cross_entropy, problem, problem.ignoring()) == found[:-1]
 
 
-@general_path()
-@pytest.mark.parametrize("masked", [False, True], ids=["all live", "masked"])
-@pytest.mark.parametrize("normalizer", [None, 5, "tensor"])
-def test_the_launches_of_cross_entropy(events, masked, normalizer):
-    """The first matmul is queued before the one read, and a mask adds one launch."""
-    problem = make(TRITON, dtype=BF16, tokens=(4,))
-    target = problem.ignoring() if masked else problem.target
-    normalizer = torch.tensor(5.0, device=HERE.device) if normalizer == "tensor" else normalizer
-    assert events(tl.cross_entropy, problem, target, normalizer=normalizer) == [
-        *("full", "ne", "_select", "index_select"),
-        *("_pick", "_matmul", "_guard", "_matmul", "_combine"),
-        READ,
-        *["new_zeros"] * masked,
-        *("_fix_target_grad", "mm", "mm", "_scale"),
-        *("mul", "sum"),
-        *("_scale", "_scale"),
-    ]
-
-
-@general_path()
-def test_the_launches_of_a_micro_batch_that_accumulates(events):
-    """The first matmul is queued before the read here too, and nothing adds to `.grad` after it."""
-    problem = make(TRITON, dtype=BF16, tokens=(4,), accumulate=True)
-    problem.tensors["weight"].grad = torch.zeros_like(problem.tensors["weight"])
-    assert events(tl.cross_entropy, problem, problem.target) == [
-        *("full", "ne", "_select", "index_select"),
-        *("_pick", "_matmul", "_guard", "_matmul", "_combine"),
-        READ,
-        *("mul", "sum"),
-        *("mul", "_fix_target_grad", "mm", "mm", "_fix_target_grad", "_scale"),
-    ]
-
-
-def test_a_chunk_scales_its_hidden_states_once_for_all_its_blocks(monkeypatch):
-    pytest.importorskip("triton", minversion="3.6")
+def test_a_chunk_scales_its_hidden_states_once_for_all_its_blocks(fused, monkeypatch):
     problem = make(TRITON, dtype=BF16, tokens=(4,), classes=600)
     backend = choose_backend("triton", problem.target.device, (BF16,))
-    if backend.tiling is None:
-        pytest.skip("only the fused matmul leaves a factor on each row")
     monkeypatch.setattr(backend, "fix_target_grad", spy := mock.Mock(wraps=backend.fix_target_grad))
     with forcing("recompute"):
         run(tl.logprobs, problem, problem.target)
     assert [call.args[-1] is not None for call in spy.mock_calls] == [True, False, False]
 
 
-@general_path()
-def test_the_launches_for_existing_logits(events):
-    problem = make(TRITON, "dense", BF16, tokens=(4,))
-    found = events(tl.cross_entropy, problem, problem.ignoring())
-    assert found == ["full", "ne", "_select", "_softmax", "mul", "sum", "_scale"]
-
-
+# Each loss, and whether a live token's gradient may be 0, which takes another read to find out.
 LOSSES = {
-    "z_loss": lambda z, y: tl.cross_entropy(z, y, z_loss=0.1),
-    "logprobs": lambda z, y: tl.logprobs(z, y).sum(),
-    "policy": lambda z, y: tl.policy_loss(z, y, y % 3 - 1.0).loss,
+    "z_loss": (lambda z, y: tl.cross_entropy(z, y, z_loss=0.1), False),
+    "logprobs": (lambda z, y: tl.logprobs(z, y).sum(), True),
+    "policy": (lambda z, y: tl.policy_loss(z, y, y % 2 - 0.5).loss, True),
 }
 
 
-@general_path()
+@always_skipping()
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("skip_masked", [True, False])
 def test_a_mask_costs_one_read_at_most_and_no_further_matmul(events, name, skip_masked):
     problem = make(TRITON, dtype=BF16, tokens=(4,), skip_masked=skip_masked)
-    found = events(LOSSES[name], problem, problem.ignoring())
-    assert (found.count(READ), found.count("_pick"), found.count("mm")) == (skip_masked, 1, 2)
+    loss, may_vanish = LOSSES[name]
+    found = events(loss, problem, problem.ignoring())
+    assert found.count(READ) == skip_masked * (1 + may_vanish)
+    assert (found.count("_stage"), found.count("mm")) == (1, 2)
+
+
+GATHERS = ["sort", "_transpose", "_gather", "_gather"]
+WITH_DENSE_PART = [
+    *("sort", "_transpose", "_choose", "_split"),
+    *("_take", "mm", "_gather"),
+    *("_take", "mm", "_gather"),
+]
+
+
+@pytest.mark.parametrize("is_large", [False, True], ids=["small", "large"])
+def test_the_launches_of_logprobs_over_a_support(fused, events, monkeypatch, is_large):
+    """Nothing is read, and a mask adds nothing."""
+    if is_large:
+        monkeypatch.setattr(fused.popular, "LEAST_TOKENS", 4)
+    problem = make(TRITON, dtype=BF16, tokens=(4,))
+    support = problem.uniform(0, 301, shape=(4, 5)).long()
+    assert events(tl.logprobs, problem, problem.ignoring(), support=support) == [
+        *("ne", "_support", "_dots", "add", "_select", "_softmax", "clone"),
+        *("logical_and", "_softmax", "_list_ids"),
+        *(WITH_DENSE_PART if is_large else GATHERS),
+    ]
+
+
+@pytest.mark.parametrize("skips", [False, True])
+def test_the_launches_of_a_sampled_gradient(events, skips):
+    """The one read is the count of live tokens, as for the exact gradient."""
+    problem = make(TRITON, dtype=BF16, tokens=(4,), grad_samples=8)
+    with always_skipping() if skips else contextlib.nullcontext():
+        found = events(tl.cross_entropy, problem, problem.target)
+    assert [x for x in found if x not in ("fill_", "new_zeros", "index_copy_")] == [
+        *("rand", *FORWARD, *[READ] * skips, "_weighted_sum", "_sparsify"),
+        *("mul", "_scale", "_list_samples", *GATHERS),
+    ]
+    assert len(found) - found.count(READ) <= 23
+
+
+def python_calls(step):
+    """The calls of the library's own functions, and the most of them on the way to the matmul."""
+    source, calls, depths = str(Path(tl.__file__).parent), [], []
+
+    def profile(frame, event, _):
+        if event != "call":
+            return
+        stack = [frame]
+        while stack[-1].f_back is not None:
+            stack.append(stack[-1].f_back)
+        files = [each.f_code.co_filename for each in stack]
+        if frame.f_code.co_name == "_matmul" and files[0].startswith(source):
+            depths.append(sum(file.startswith(source) for file in files[1:]))
+        is_in_kernel = any("triton/runtime" in x or x == interpreter.__file__ for x in files)
+        if files[0].startswith(source) and not is_in_kernel:
+            calls.append(frame.f_code.co_name)
+
+    step()  # The first call makes the plan.
+    sys.setprofile(profile)
+    try:
+        step()
+    finally:
+        sys.setprofile(None)
+    return len(calls), max(depths)
+
+
+@pytest.mark.skipif(HERE.device != "cpu", reason="counted in Triton's interpreter")
+@pytest.mark.parametrize("name", ["z_loss", "logprobs"])
+def test_the_path_to_the_matmul_is_short(fused, name):
+    problem = make(TRITON, dtype=BF16, tokens=(2,), classes=9, width=8, bias=name == "z_loss")
+    calls, frames = python_calls(lambda: LOSSES[name][0](problem.lazy(), problem.target).backward())
+    assert frames <= 9
+    assert calls <= 260
 
 
 @pytest.mark.parametrize("budget", [None, "64MiB"])
@@ -241,10 +257,12 @@ def test_calls_share_a_plan_only_if_their_costs_agree(place, monkeypatch):
         ids = problem.target.view(-1, 1)
         specs = [tokens.spec(("logprob",), *more) for more in ((), [("entropy",)], [(), ids])]
         for spec in *specs, tokens.spec(("logprob", "entropy")):
-            needs_grad = engine.needs_input_grad(spec)
-            shared, own = plan.plan_for(spec, needs_grad, True), plan.Plan(spec, needs_grad, True)
-            assert (shared.formats, shared.columns) == (own.formats, own.columns)
-            assert shared.chunking(spec, spec.tokens) == own.chunking(spec, spec.tokens)
+            needs_grad = tuple(x is not None and x.requires_grad for x in spec.student.leaves)
+            call = spec, needs_grad, Reduction(WeightedSum(("logprob",)), (1.0,), None), "eager"
+            shared, own = plan.plan_for(*call), plan.Plan(*call)
+            assert (shared.formats, shared.measured) == (own.formats, own.measured)
+            sizes = spec, spec.tokens, spec.tokens
+            assert shared.chunking(*sizes) == own.chunking(*sizes)
     assert len(plan._plans) == 4 * (len(problems) - 1)  # the token count alone does not matter
 
 
@@ -282,21 +300,15 @@ def test_the_early_matmul_serves_any_live_count(dtype, count):
 
 def test_the_host_waits_for_the_count_and_not_for_the_matmul():
     """With stand-ins for a card's count and stream. Reading before the event would be a race."""
-    problem = make(HERE, tokens=(4,))
-    tokens = live.LiveTokens(Tokens(problem.lazy(), problem.target).spec(("logprob",)))
     card = mock.MagicMock()
     card.count.to.return_value.__int__.side_effect = lambda: card.read() and 3
-    order = torch.arange(4, device=HERE.device)
-    card.select.return_value = card.count, order, tokens.token_inputs, ()
-    tokens.select(card, None, skip=True)
     with mock.patch.object(torch.cuda, "current_stream", return_value=card.stream):
-        tokens.put_off_wait()
+        count = Count(card.count)
     card.matmul()
-    tokens.wait()
+    assert count.read() == 3
     names = [name for name, _, _ in card.mock_calls if "__" not in name]
     assert names == [
-        *("select", "count.to", "stream.record_event"),
+        *("count.to", "stream.record_event"),
         *("matmul", "stream.record_event().synchronize", "read"),
     ]
     card.count.to.assert_called_once_with("cpu", non_blocking=True)
-    assert_identical(tokens.indices, order[:3])

@@ -7,6 +7,7 @@ import torch
 
 import tokenloss
 from tokenloss.engine import plan
+from tokenloss.engine.spec import Reduction, WeightedSum
 from tokenloss.tokens import Tokens
 
 GIB = 2**30
@@ -28,7 +29,8 @@ def plan_for(
     )
     target = torch.empty(tokens, dtype=torch.int64, device="meta")
     spec = Tokens(tokenloss.linear(hidden, weight, **options), target).spec(("logprob",))
-    return plan.plan_for(spec, needs_grad, scalar).chunking(spec, tokens)
+    mean = Reduction(WeightedSum(("logprob",)), (-1.0,), None) if scalar else None
+    return plan.plan_for(spec, needs_grad, mean, "eager").chunking(spec, tokens, tokens)
 
 
 @pytest.mark.parametrize(
@@ -41,12 +43,31 @@ def plan_for(
         ({"dtype": torch.float16}, "keep"),
         ({"dtype": torch.float16, "classes": 256_000}, "stream"),
         ({"dtype": torch.float16, "frozen": True}, "stream"),
-        ({"memory_budget": "384MiB"}, "recompute"),
+        ({"memory_budget": "384MiB"}, "stream"),
+        ({"memory_budget": "128MiB"}, "recompute"),
+        ({"scalar": False, "frozen": True}, "keep"),
     ],
     ids=str,
 )
 def test_the_schedule(options, schedule):
     assert plan_for(8192, **options).schedule == schedule
+
+
+def test_a_scalar_loss_streams_in_four_chunks_that_need_no_fp32_sum():
+    found, gradients = plan_for(8192), (8192 + 128_256) * 4096 * 2
+    assert found.count_chunks(8192) == found.rounded_sums == 4
+    assert found.held + gradients <= 1.61 * GIB
+
+
+@pytest.mark.parametrize("tokens", [512, 2049, 4000])
+def test_a_small_batch_is_one_chunk(tokens):
+    assert plan_for(tokens).count_chunks(tokens) == 1
+
+
+def test_a_budget_takes_more_chunks_before_it_takes_a_fourth_matmul():
+    found = plan_for(8192, memory_budget="512MiB")
+    assert found.schedule == "stream"
+    assert 4 < found.count_chunks(8192) <= found.rounded_sums
 
 
 @pytest.mark.parametrize("classes", [32_000, 128_256, 262_144])
@@ -67,7 +88,7 @@ def test_a_micro_batch_that_accumulates_takes_three_matmuls_and_little_memory(wi
 @pytest.mark.parametrize("tokens", [8192, 12_000, 16_384, 32_768, 50_000])
 def test_a_call_that_accumulates_avoids_an_fp32_sum(tokens):
     found = plan_for(tokens, accumulate=True)
-    assert found.count_chunks(tokens, found.backward_rows) <= 2
+    assert found.count_chunks(tokens) <= 2
 
 
 @pytest.mark.parametrize(("width", "classes"), [(4096, 128_256), (1024, 151_936)])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from tokenloss._measure import peak_bytes
-from tokenloss.engine import costs
+from tokenloss.engine import memory
 
 ROWS, LENGTH, CLASSES, WIDTH = 4, 256, 8200, 16
 LOGITS_BYTES = ROWS * LENGTH * CLASSES * 4
@@ -21,7 +21,7 @@ class Run(NamedTuple):
 
 def shrink_chunks():
     """By default, logits as small as these would be one chunk."""
-    costs.CPU = costs.CPU._replace(chunk_bytes=2**19, kept_bytes=2**20)
+    memory.CPU = memory.CPU._replace(chunk_bytes=2**19, kept_bytes=2**20)
 
 
 def whole(tensor):

@@ -8,9 +8,9 @@ import torch
 
 import reference
 import tokenloss as tl
-from engine.test_costs import Meter, extra_bytes, least_budget
 from losses.test_divergence import CPU, FEW, teach
 from losses.test_divergence import formula as divergence_formula
+from meters import Meter, extra_bytes, least_budget
 from reference import assert_identical, check, given, interpreted, make, run
 from schedules import forcing
 

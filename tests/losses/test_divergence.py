@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import reference
 import tokenloss
-from engine.test_costs import Meter, extra_bytes, least_budget, matmuls
+from meters import Meter, extra_bytes, least_budget, matmuls
 from properties import repeatable
 from reference import assert_identical, check, given, make, run
 from schedules import SCHEDULES, forcing

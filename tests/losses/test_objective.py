@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import reference
 import tokenloss
-from engine.test_costs import Meter
+from meters import Meter
 from properties import repeatable
 from reference import DTYPES, KINDS, assert_identical, check, make, run
 from schedules import forcing
@@ -423,7 +423,7 @@ def test_matmuls(name, frozen, expected):
     assert found == expected
 
 
-@pytest.mark.parametrize(("budget", "expected"), [(None, 3), ("1MiB", 4)])
+@pytest.mark.parametrize(("budget", "expected"), [(None, 3), ("1MiB", 3.75), ("512KiB", 4)])
 def test_a_fourth_matmul_only_for_logits_that_do_not_fit(budget, expected):
     problem = make(CPU, tokens=(512,), classes=1024, width=16, memory_budget=budget)
     assert count_matmuls(problem, everything, problem.uniform()) == expected

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import reference
 import tokenloss
-from engine.test_costs import Meter
+from meters import Meter
 from properties import repeatable
 from reference import DTYPES, KINDS, assert_identical, check, make, run
 from schedules import SCHEDULES, forcing

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import reference
 import tokenloss
-from engine.test_costs import Meter
+from meters import Meter
 from properties import repeatable
 from reference import assert_identical, check, make, run
 from tokenloss import Reinforce

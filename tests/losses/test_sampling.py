@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import reference
 import tokenloss
-from engine.test_costs import Meter
+from meters import Meter
 from properties import repeatable
 from reference import DTYPES, KINDS, assert_identical, check, make
 from schedules import forcing

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import reference
 import tokenloss
-from engine.test_costs import extra_bytes, least_budget
+from meters import extra_bytes, least_budget
 from properties import repeatable
 from reference import assert_identical, check, given, make, run
 

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import reference
 import tokenloss
-from engine.test_costs import Meter, extra_bytes, least_budget, matmuls
+from meters import Meter, extra_bytes, least_budget, matmuls
 from properties import repeatable
 from reference import assert_identical, check, given, interpreted, make, run
 from tokenloss.hf import trl_functions

@@ -12,7 +12,7 @@ import torch
 
 import reference
 import tokenloss
-from engine.test_costs import Meter
+from meters import Meter
 from reference import assert_identical, check, given, make
 from schedules import forcing
 from tokenloss import TopK, top_k

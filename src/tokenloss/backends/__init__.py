@@ -2,20 +2,20 @@
 
 import functools
 import warnings
+from typing import Any
 
 from torch import device as Device
 from torch import dtype as DType
 from torch import float64
 
-from tokenloss.backends.protocol import Backend
 from tokenloss.backends.torch import TorchBackend
 
 NAMES = ("auto", "triton", "torch")
 
 
 @functools.cache
-def choose_backend(name: str, device: Device, dtypes: tuple[DType, ...]) -> Backend:
-    """The backend called `name`, or for "auto" the fastest that can run."""
+def choose_backend(name: str, device: Device, dtypes: tuple[DType, ...]) -> Any:
+    """The `Backend` called `name`, or for "auto" the fastest that can run."""
     if name == "torch":
         return TorchBackend()
     if name == "auto":

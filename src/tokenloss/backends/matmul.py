@@ -1,19 +1,23 @@
 """Library matmuls that sum in fp32, whatever the dtypes and the device."""
 
 import contextlib
+import copy
 import functools
 import itertools
+import math
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from tokenloss.backends.protocol import precise
+from tokenloss.backends.protocol import LogitsSource, precise
 
 _SETTING_LOCK = threading.Lock()
+_NOTHING = contextlib.nullcontext()
 _STRIP = 2**22  # entries in a temporary product
 
 
@@ -59,7 +63,7 @@ def _without_fp16_sums() -> Iterator[None]:
             settings.allow_fp16_accumulation = allowed
 
 
-def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool, square: int) -> None:
+def multiply(left: Tensor, right: Tensor, out: Tensor, add: bool, square: int = 1024) -> None:
     """Write or add `left @ right` to `out`.
 
     Where the library has no such product, squares of side `square` are upcast one at a time. On a
@@ -71,18 +75,17 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool, square: int
         and out.dtype in (dtype, precise(dtype))
         and is_native(dtype, out.device)
     ):
-        with _without_fp16_sums() if dtype == torch.float16 else contextlib.nullcontext():
+        with _without_fp16_sums() if dtype == torch.float16 else _NOTHING:
             _multiply_natively(left, right, out, add)
         return
 
-    def cuts(size: int) -> list[slice]:
-        return [slice(start, start + square) for start in range(0, size, square)]
-
-    dtype = precise(out.dtype)
-    for rows, columns in itertools.product(cuts(out.shape[0]), cuts(out.shape[1])):
+    dtype, (height, width), depth = precise(out.dtype), out.shape, left.shape[1]
+    for row, column in itertools.product(range(0, height, square), range(0, width, square)):
+        rows, columns = slice(row, row + square), slice(column, column + square)
         part = out[rows, columns]
         total = part.to(dtype) if add else torch.zeros_like(part, dtype=dtype)
-        for inner in cuts(left.shape[1]):
+        for start in range(0, depth, square):
+            inner = slice(start, start + square)
             operands = left[rows, inner].to(dtype), right[inner, columns].to(dtype)
             torch.addmm(total, *operands, out=total)
         part.copy_(total)
@@ -97,7 +100,9 @@ def _is_counting_flops() -> bool:
 def _multiply_natively(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
     # cuBLAS is several times slower on a run of numbers that is no multiple of 8, even in a
     # padded block. So the last few classes of such a vocabulary get a product of their own.
-    if cut := _aligned_size(left, 1):
+    if not (left.shape[0] % 8 or left.shape[1] % 8 or out.shape[1] % 8):
+        pass
+    elif cut := _aligned_size(left, 1):
         _multiply_natively(left[:, :cut], right[:cut], out, add)
         left, right, add = left[:, cut:], right[cut:], True
     elif cut := _aligned_size(left, 0):
@@ -122,3 +127,27 @@ def _aligned_size(matrix: Tensor, axis: int) -> int:
     size, strides = matrix.shape[axis], matrix.stride()
     ragged = size % 8 and matrix.is_cuda and strides[axis] == 1 and strides[1 - axis] % 8 == 0
     return size - size % 8 if ragged else 0
+
+
+class Multiplier:
+    """What both backends share: library matmuls, and a bound on their temporaries."""
+
+    room, strip_rows = 16 * 1024**2, None
+    multiply: Any = staticmethod(multiply)
+
+    def within(self, room: int, strip_rows: int | None) -> Any:
+        """See `Backend.within`."""
+        if not room:
+            return self
+        bounded: Any = copy.copy(self)
+        square = min(max(math.isqrt(room // 16), 16), 1024)
+        bounded.room, bounded.strip_rows = room, strip_rows
+        bounded.multiply = functools.partial(multiply, square=square)
+        return bounded
+
+    def scratch_bytes(self, sides: Sequence[LogitsSource], *_: Any) -> tuple[int, int]:
+        """Four upcast squares, if the library has no such matmul."""
+        heads = [side for side in sides if side.weight is not None]
+        if all(is_native(head.dtype, head.inputs.device) for head in heads):
+            return 0, 0
+        return 16 * 16**2, 16 * 1024**2

@@ -4,13 +4,24 @@ These are named tuples so that the engine can slice them by token, autograd can 
 Triton kernels can take them whole.
 """
 
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from tokenloss.backends.rows import TokenRows
+
 FormatName = Literal["logits", "offsets", "exponentials", "unstored"]
-"""How a block holds its numbers. `engine/formats.py` has a class for each."""
+"""How a block holds its numbers.
+
+- logits: as the caller or a library matmul left them, before bias, scale, softcap and temperature.
+- offsets: finished logits in fp16, less a base for each tile of classes. The base follows from the
+  tile's largest logit, in `tops`. The likeliest classes then lie near 0, where fp16 is fine.
+- exponentials: the fast path, in bf16. `triton/target_grad.py` has the algebra.
+- unstored: nothing. Only the statistics come out of the fused matmul.
+"""
 
 Divisor = Tensor | float | None
 """What a sum over tokens is divided by. None stands for the number of live tokens."""
@@ -70,6 +81,20 @@ class LogitsSource(NamedTuple):
     shard: Shard | None = None
     fingerprint: Tensor | None = None  # of the weight, or of existing logits; see `verified`
 
+    @staticmethod
+    def of_existing(logits: Tensor) -> "LogitsSource":
+        return LogitsSource(
+            inputs=logits,
+            weight=None,
+            bias=None,
+            u=None,
+            b=None,
+            scale=1.0,
+            softcap=None,
+            classes=logits.shape[-1],
+            dtype=logits.dtype,
+        )
+
     @property
     def vocab(self) -> int:
         """The classes of all ranks."""
@@ -85,6 +110,11 @@ class LogitsSource(NamedTuple):
         return self.classes if self.shard is None else self.shard.widest
 
     @property
+    def rank(self) -> int:
+        """Of the low-rank term, or 0."""
+        return 0 if self.b is None else self.b.shape[1]
+
+    @property
     def leaves(self) -> tuple[Tensor | None, ...]:
         """What can get a gradient."""
         return self.inputs, self.weight, self.bias, self.u, self.b
@@ -97,10 +127,8 @@ class LogitsSource(NamedTuple):
 
     def span(self, block: "Block") -> slice:
         """This rank's rows of the weight that `block` covers."""
-        return slice(
-            block.vocab_start - self.vocab_start,
-            block.vocab_start - self.vocab_start + block.classes,
-        )
+        start = block.vocab_start - (0 if self.shard is None else self.shard.vocab_start)
+        return slice(start, start + block.classes)
 
     @property
     def stored_classes(self) -> int:
@@ -184,6 +212,16 @@ class Divergence(NamedTuple):
     beta: float = 0.5
 
 
+class ClippedPolicy(NamedTuple):
+    """The settings of `policy_loss`, as its kernel takes them. Numbers may be 0-d tensors."""
+
+    method: str  # "reinforce", "ppo" or "cispo"
+    low: Any
+    high: Any
+    dual_clip: Any  # None for no bound
+    kl_coef: Any  # None for 0
+
+
 class Block(NamedTuple):
     """Logits, or their gradient, for some tokens and a run of classes."""
 
@@ -218,8 +256,8 @@ class Remainder(NamedTuple):
 
     amount: Tensor
     target: Tensor
-    vocab_start: int = 0  # the class of the table's row 0; other ranks' classes add nothing
-    table: Tensor | None = None
+    vocab_start: int  # the class of the table's row 0; other ranks' classes add nothing
+    table: Tensor
 
 
 class Factors(NamedTuple):
@@ -230,15 +268,15 @@ class Factors(NamedTuple):
 
     by_class: Tensor  # makes the target's entry exact, which outweighs the others in dW
     by_token: Tensor  # is exact for the others, and leaves a remainder of the target's
-    remainder: Remainder
+    remainder: Tensor
     scaled_inputs: Tensor | None  # `by_class[:, None] * inputs`, if it was asked for
 
 
 class Selection(NamedTuple):
-    """The result of `Backend.select`. Its vectors are in the new order, if there is one."""
+    """What `Backend.select` fills. Its vectors may have more rows than there are tokens."""
 
     live_count: Tensor  # 0-d
-    order: Tensor | None  # [tokens]: the live tokens in order, and then the masked ones
+    order: Tensor | None  # each row's token, if the live ones are to come first
     token_inputs: TokenInputs
     weights: tuple[Tensor, ...]  # divided, and 0 for the masked tokens
 
@@ -302,16 +340,25 @@ class Backend(Protocol):
     """Computes one block at a time. Masked rows give zeros, and a bad target or id gives NaN."""
 
     name: str
-    rounded_sums: int
-    """How many chunks may be summed straight into a 16-bit weight gradient."""
-    has_short_calls: bool
-    """Whether it is a `ShortBackend`."""
+    rounded_sums: tuple[int, int]
+    """How many chunks are summed straight into a 16-bit weight gradient: usually, and at most."""
+    work_worth_skipping: float
+    """Masked tokens are skipped if tokens x width x classes is at least this."""
+    multiply: Callable[..., None]
+    """`matmul.multiply`, within the backend's room."""
+    policy_loss: Callable[..., Sequence[Tensor]] | None
+    """A kernel for a `ClippedPolicy`. Without one, autograd differentiates the formula."""
 
-    def temporaries(self, paired: bool) -> int:
-        """How many float tensors of the block's size a softmax or a divergence may allocate."""
+    def scratch_bytes(
+        self, sides: Sequence[LogitsSource], is_paired: bool, samples: int | None
+    ) -> tuple[int, int]:
+        """The least room that its temporaries need, and the room in which they are fastest."""
+
+    def within(self, room: int, strip_rows: int | None) -> "Backend":
+        """The same backend, whose temporaries take at most `room` bytes."""
 
     def fuses(self, head: LogitsSource) -> bool:
-        """Whether `project` can write this head's logits in the formats other than "logits"."""
+        """Whether `project` and `fix_target_grad` can serve this head. They need not exist."""
 
     def gradient_dtype(self, head: LogitsSource) -> torch.dtype:
         """The dtype in which the logits' gradient enters this head's matmuls."""
@@ -319,27 +366,24 @@ class Backend(Protocol):
     def select(
         self,
         token_inputs: TokenInputs,
-        weights: tuple[Tensor, ...],
+        ignore_index: int | None,
+        weights: Sequence[Any],
         divisor: Divisor,
-        reorder: bool,
-    ) -> Selection:
-        """Count the live tokens and divide `weights`. With `reorder`, put the live tokens first.
+        tokens: int,
+        out: Selection,
+    ) -> None:
+        """Count the live tokens, copy their inputs, and divide `weights`.
 
-        There is at least one token, and a mask. Nothing is read back from the device.
+        A weight is a number, or has one for each token. Nothing is read back from the device.
         """
 
-    def project(
-        self,
-        head: LogitsSource,
-        token_inputs: TokenInputs,
-        block: Block,
-        stats: Stats,
-        measure: bool,
-    ) -> None:
-        """Fill `block` with a fused matmul. `stats` is written if `measure`, and read if not."""
+    def weighted_sum(
+        self, fields: Sequence[str], stats: Stats, weights: Stats, z_weight: Tensor | None
+    ) -> Tensor:
+        """The sum of these fields times their weights, and of `z_weight * logsumexp**2`.
 
-    def has_int8(self, head: LogitsSource) -> bool:
-        """Whether `project_int8` can serve this head."""
+        That last term's gradient is added to `weights.logsumexp`.
+        """
 
     def int8_bases(
         self, inputs: Tensor, live: Tensor | None, weight: Tensor
@@ -349,46 +393,20 @@ class Backend(Protocol):
     def quantize(self, matrix: Tensor, basis: Int8Basis) -> Int8Rows:
         """Centre, balance and rotate the rows, and round them to int8."""
 
-    def project_int8(
-        self,
-        head: LogitsSource,
-        quantized: Int8Operands,
-        token_inputs: TokenInputs,
-        block: Block,
-        stats: Stats,
-    ) -> None:
-        """Fill `block`, which has all the classes, and `stats` too if the head is fused."""
-
-    def softmax_stats(self, block: Block, token_inputs: TokenInputs, stats: Stats) -> None:
-        """Fill `stats`."""
-
-    def softmax_grad(
+    def softmax(
         self,
         block: Block,
         token_inputs: TokenInputs,
         stats: Stats,
-        stat_grads: Stats,
-        out: Block,
         measure: bool,
+        stat_grads: Stats | None = None,
+        out: Block | None = None,
         hard: HardTerm | None = None,
     ) -> None:
-        """Write the logits' gradient to `out`, which may share the block's memory.
+        """Fill `stats` if `measure`. Then, given `stat_grads`, write the logits' gradient to `out`.
 
-        With `measure`, fill `stats` first. Without it, read them.
+        `out` may share the block's memory.
         """
-
-    def fix_target_grad(
-        self,
-        block: Block,
-        token_inputs: TokenInputs,
-        stats: Stats,
-        stat_grads: Stats,
-        inputs: Tensor | None,
-    ) -> Factors:
-        """Write each target's entry into a block of exponentials, and find the rows' factors."""
-
-    def clear_target_grad(self, block: Block, token_inputs: TokenInputs, stats: Stats) -> None:
-        """Undo `fix_target_grad`."""
 
     def divergence(
         self,
@@ -402,7 +420,7 @@ class Backend(Protocol):
         out: Block | None = None,
         hard: HardTerm | None = None,
     ) -> None:
-        """For two distributions: fill `stats` if `measure`, and `out` given `stat_grads`."""
+        """The same for two distributions."""
 
     def draw(
         self,
@@ -466,15 +484,37 @@ class Backend(Protocol):
     def scale_rows(
         self,
         values: Tensor,
-        factor: Tensor,
         out: Tensor,
+        factor: Tensor | None = None,
+        live: Tensor | None = None,
         plus: Remainder | None = None,
+        sources: Tensor | None = None,
         places: Tensor | None = None,
     ) -> None:
-        """`out[places] = factor * values + plus`, for a 0-d factor or one per row.
+        """`out[places] = factor * values[sources] + plus`, or 0 for a row that is not live.
 
-        Without `places` the rows stay in order, and `out` may be `values`.
+        The factor is 0-d, or one for each row. If no row moves, `out` may be `values`.
         """
+
+    def swap_rows(self, matrix: Tensor, order: Tensor, count: Tensor) -> None:
+        """Exchange rows, so that those in `order[:count]` come first. A second call undoes it.
+
+        `order` and the 0-d `count` are as `select` leaves them.
+        """
+
+    project: Callable[..., None]
+    """The fused matmul, which writes the formats other than "logits". See `triton/project.py`."""
+
+    def fix_target_grad(
+        self,
+        block: Block,
+        token_inputs: TokenInputs,
+        stats: Stats,
+        stat_grads: Stats,
+        upstream: Tensor | None,
+        inputs: "TokenRows | None",
+    ) -> Factors:
+        """Write each target's entry into a block of exponentials, and find the rows' factors."""
 
 
 def filled(field: Tensor | None) -> Tensor:

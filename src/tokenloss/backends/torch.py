@@ -1,36 +1,45 @@
 """The backend in plain PyTorch: any device and dtype, and the kernels' readable twin."""
 
 import math
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenloss.backends import dots, int8, sparse, support
 from tokenloss.backends.divergences import terms, through_softmax
-from tokenloss.backends.matmul import is_native
+from tokenloss.backends.matmul import Multiplier, is_native
 from tokenloss.backends.protocol import (
     Block,
     Divergence,
     Divisor,
     HardTerm,
-    Int8Operands,
     LogitsSource,
     Remainder,
     Selection,
+    Sparse,
     Stats,
     TokenInputs,
     filled,
     precise,
 )
+from tokenloss.backends.rows import cut, take, take_block
+
+# The most tensors of a strip's size that one softmax, or a pair of them, has at a time.
+_TEMPORARIES, _PAIRED_TEMPORARIES = 6, 18
+_STRIP, _CPU_STRIP = 2**24, 2**19  # logits at a time. A CPU's should stay in its cache.
+_SAMPLE_BYTES = 64
 
 
-class TorchBackend:
+class TorchBackend(Multiplier):
+    """It works on strips of a few rows, so that its temporaries stay within its room."""
+
     name = "torch"
-    rounded_sums = 1
-    has_short_calls = False
+    rounded_sums = 1, 1
+    work_worth_skipping = 0.0
+    policy_loss = None
 
-    sparsify = staticmethod(sparse.sparsify)
     sampled_products = staticmethod(sparse.sampled_products)
     listed_products = staticmethod(sparse.listed_products)
     support_table = staticmethod(support.support_table)
@@ -38,8 +47,17 @@ class TorchBackend:
     int8_bases = staticmethod(int8.bases)
     quantize = staticmethod(int8.quantize)
 
-    def temporaries(self, paired: bool) -> int:
-        return 18 if paired else 6
+    def scratch_bytes(
+        self, sides: Sequence[LogitsSource], is_paired: bool = False, samples: int | None = None
+    ) -> tuple[int, int]:
+        student, squares = sides[0], super().scratch_bytes(sides)
+        entry = precise(student.dtype).itemsize * (
+            _PAIRED_TEMPORARIES if is_paired else _TEMPORARIES
+        )
+        widths = [32 * (x.inputs.shape[-1] + x.rank) for x in sides if x.weight is not None]
+        row = entry * (student.planned_classes + 1) + _SAMPLE_BYTES * (samples or 0)
+        least = max(row, squares[0], *widths)
+        return least, max(least, squares[1], entry * _strip_entries(student.inputs))
 
     def sparse_bytes(self, head: LogitsSource, tokens: int, count: int) -> int:
         strips = 4 * min(sparse.STRIP, head.inputs.shape[-1]) * (tokens + head.planned_classes)
@@ -54,54 +72,55 @@ class TorchBackend:
     def select(
         self,
         token_inputs: TokenInputs,
-        weights: tuple[Tensor, ...],
+        ignore_index: int | None,
+        weights: Sequence[Any],
         divisor: Divisor,
-        reorder: bool,
-    ) -> Selection:
-        live = filled(token_inputs.live)
-        count = live.sum(dtype=torch.int32)
-        divisor = count if divisor is None else divisor
-        weights = tuple((weight / divisor).where(live, 0) for weight in weights)
-        if not reorder:
-            return Selection(count, None, token_inputs, weights)
-        order = live.byte().argsort(descending=True, stable=True)
-        moved = TokenInputs(*(x if x is None else x[order] for x in token_inputs))
-        return Selection(count, order, moved, tuple(weight[order] for weight in weights))
-
-    def _lacks_fused_matmul(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError("the PyTorch backend has no fused matmul")
-
-    project = fix_target_grad = clear_target_grad = _lacks_fused_matmul
-
-    def has_int8(self, head: LogitsSource) -> bool:
-        return True
-
-    def project_int8(
-        self,
-        head: LogitsSource,
-        quantized: Int8Operands,
-        token_inputs: TokenInputs,
-        block: Block,
-        stats: Stats,
+        tokens: int,
+        out: Selection,
     ) -> None:
-        int8.project(head, quantized, token_inputs, block)
+        live = token_inputs.live
+        live = out.live_count.new_ones(tokens, dtype=torch.bool) if live is None else live
+        if ignore_index is not None:
+            live = live & (filled(token_inputs.target) != ignore_index)
+        order: Tensor | slice = slice(None)
+        if out.order is not None:
+            order = out.order[:tokens] = live.byte().argsort(descending=True, stable=True)
+        out.live_count.copy_(live.sum())
+        for column, moved in zip((live, *token_inputs[1:]), out.token_inputs, strict=True):
+            if column is not None and moved is not None:
+                moved.copy_(column[order])
+        for weight, divided in zip(weights, out.weights, strict=True):
+            weight = divided.copy_(weight) if isinstance(weight, Tensor) else divided.fill_(weight)
+            weight = weight / (out.live_count if divisor is None else divisor)
+            divided.copy_(weight.where(live, 0)[order])
 
-    def softmax_stats(self, block: Block, token_inputs: TokenInputs, stats: Stats) -> None:
-        _measure(block, token_inputs, stats)
+    def weighted_sum(
+        self, fields: Sequence[str], stats: Stats, weights: Stats, z_weight: Tensor | None
+    ) -> Tensor:
+        losses: Any = sum(getattr(weights, name) * getattr(stats, name) for name in fields)
+        if z_weight is not None:
+            losses += z_weight * filled(stats.logsumexp).square()
+            filled(weights.logsumexp).addcmul_(z_weight, filled(stats.logsumexp), value=2)
+        return losses.sum()
 
-    def softmax_grad(
+    def softmax(
         self,
         block: Block,
         token_inputs: TokenInputs,
         stats: Stats,
-        stat_grads: Stats,
-        out: Block,
         measure: bool,
+        stat_grads: Stats | None = None,
+        out: Block | None = None,
         hard: HardTerm | None = None,
     ) -> None:
-        if measure:
-            _measure(block, token_inputs, stats)
-        _write(out, _gradient(block, token_inputs, stats, stat_grads), token_inputs, hard)
+        temporaries = _TEMPORARIES if hard is None else _PAIRED_TEMPORARIES
+        for rows, part, given, known in self._strips(block, token_inputs, stats, temporaries):
+            if measure:
+                _measure(part, given, known)
+            if stat_grads is not None and out is not None:
+                _write(
+                    out, rows, _gradient(part, given, known, take(stat_grads, rows)), given, hard
+                )
 
     def divergence(
         self,
@@ -115,32 +134,24 @@ class TorchBackend:
         out: Block | None = None,
         hard: HardTerm | None = None,
     ) -> None:
-        def logprobs(side: Block, known: Stats) -> tuple[Tensor, Tensor | float]:
-            if measure and not side.measured:
-                _measure(side, token_inputs, known)
-            logits, chain = _logits(side, token_inputs, filled(known.row_offset).dtype)
-            return _normalize(logits[:, :-1], known), chain
-
-        student, chain = logprobs(block, stats)
-        if divergence.kind == "soft":
-            other = _values(teacher).to(student.dtype)
-            if divergence.beta:
-                other = other.mul(1 - divergence.beta).add_(divergence.beta / teacher.vocab)
-            if teacher.class_weight is not None:
-                other = other * teacher.class_weight
-        else:
-            other, _ = logprobs(teacher, stats.of_teacher())
-        shares, dlogps = terms(divergence, student, other)
-        if measure:
-            _store(stats, token_inputs, divergence=shares.sum(1), dlogp_sum=dlogps.sum(1))
-        if stat_grads is not None and out is not None:
-            gradient = through_softmax(student, dlogps, filled(stats.dlogp_sum)[:, None])
-            _write(
-                out,
-                gradient.mul_(filled(stat_grads.divergence)[:, None]).mul_(chain),
-                token_inputs,
-                hard,
-            )
+        for rows, ours, given, known in self._strips(
+            block, token_inputs, stats, _PAIRED_TEMPORARIES
+        ):
+            student, chain = _logprobs(ours, given, known, measure)
+            if divergence.kind == "soft":
+                other = _soft_targets(take_block(teacher, rows), divergence.beta, student.dtype)
+            else:
+                other, _ = _logprobs(take_block(teacher, rows), given, known.of_teacher(), measure)
+            shares, dlogps = terms(divergence, student, other)
+            if measure:
+                _store(known, given, divergence=shares.sum(1), dlogp_sum=dlogps.sum(1))
+            del other, shares
+            if stat_grads is not None and out is not None:
+                gradient = through_softmax(student, dlogps, filled(known.dlogp_sum)[:, None])
+                gradient.mul_(filled(stat_grads.divergence)[rows, None]).mul_(chain)
+                _write(out, rows, gradient, given, hard)
+                del gradient
+            del student, chain, dlogps
 
     def draw(
         self,
@@ -149,42 +160,95 @@ class TorchBackend:
         stats: Stats,
         generator: torch.Generator | None,
     ) -> None:
-        logits = _logits(block, token_inputs, precise(block.values.dtype))[0][:, :-1]
-        # The Gumbel-max trick. Noise of exactly 0 would lift a class at -inf.
-        noise = torch.empty_like(logits).exponential_(generator=generator).clamp_(min=2**-64)
-        columns = logits.sub_(logits.amax(1, keepdim=True)).sub_(noise.log_()).argmax(1)
-        filled(token_inputs.target).copy_(columns + block.vocab_start)
-        _measure(block, token_inputs, stats)
+        for _, part, given, known in self._strips(block, token_inputs, stats):
+            columns = _gumbel_max(_logits(part, given, known)[0][:, :-1], generator)
+            filled(given.target).copy_(columns + block.vocab_start)
+            _measure(part, given, known)
+
+    def largest(
+        self, block: Block, token_inputs: TokenInputs, stats: Stats, logits: Tensor, ids: Tensor
+    ) -> None:
+        """Fill `stats`, and `logits` and `ids` with each row's likeliest classes, in order."""
+        for rows, *strip in self._strips(block, token_inputs, stats):
+            _measure(*strip)
+            logits[rows], columns = _logits(*strip)[0][:, :-1].topk(ids.shape[1])
+            ids[rows] = columns + block.vocab_start
+
+    def sparsify(self, block: Block, token_inputs: TokenInputs, out: Sparse) -> None:
+        row = _TEMPORARIES * out.amounts.itemsize * (block.classes + 1)
+        row += _SAMPLE_BYTES * out.columns.shape[1]
+        for rows in cut(len(out.columns), max(self.room // row, 1)):
+            sparse.sparsify(take_block(block, rows), take(token_inputs, rows), take(out, rows))
 
     def scale_rows(
         self,
         values: Tensor,
-        factor: Tensor,
         out: Tensor,
+        factor: Tensor | None = None,
+        live: Tensor | None = None,
         plus: Remainder | None = None,
+        sources: Tensor | None = None,
         places: Tensor | None = None,
     ) -> None:
         assert plus is None, "only a fused matmul leaves a remainder"
-        factor = factor.reshape(-1, 1)
-        if places is not None:
-            out.index_copy_(0, places, (values * factor).to(out.dtype))
-            return
-        if out.dtype == factor.dtype == values.dtype or out.is_cuda:
-            torch.mul(values, factor, out=out)
-            return
-        # A CPU would make a temporary of the whole for mixed dtypes.
-        factors = factor.expand(len(values), 1)
-        pieces = (tensor.tensor_split(_PIECES) for tensor in (values, factors, out))
-        for piece, piece_factor, piece_out in zip(*pieces, strict=True):
-            piece_out.copy_(piece.to(factor.dtype, copy=True).mul_(piece_factor))
+        live = _unless_all(live)
+        for rows in cut(len(out if places is None else places), self._rows_at_a_time(out)):
+            part = values[rows if sources is None else sources[rows]]
+            if factor is not None:
+                part = part.to(factor.dtype) * (factor[rows, None] if factor.dim() else factor)
+            part = part if live is None else part.where(live[rows, None], 0)
+            out[rows if places is None else places[rows]] = part.to(out.dtype)
+
+    def swap_rows(self, matrix: Tensor, order: Tensor, count: Tensor) -> None:
+        chosen, others = order.tensor_split([int(count)])
+        late = chosen[chosen >= len(chosen)]
+        for pairs in cut(len(late), self._rows_at_a_time(matrix)):
+            ours, theirs = late[pairs], others[pairs]
+            matrix[ours], matrix[theirs] = matrix[theirs], matrix[ours]
+
+    def _rows_at_a_time(self, matrix: Tensor) -> int:
+        return max(self.room // (32 * max(matrix.shape[1], 1)), 1)
+
+    def _strips(
+        self, block: Block, token_inputs: TokenInputs, stats: Stats, temporaries: int = _TEMPORARIES
+    ) -> Iterator[Any]:
+        """Each strip's rows, and its part of the three."""
+        like = filled(stats.row_offset)
+        entries = min(self.room // (temporaries * like.itemsize), _strip_entries(like))
+        token_inputs = token_inputs._replace(live=_unless_all(token_inputs.live))
+        for rows in cut(len(like), self.strip_rows or max(entries // (block.classes + 1), 1)):
+            yield rows, take_block(block, rows), take(token_inputs, rows), take(stats, rows)
 
 
-_PIECES = 64
+def _strip_entries(like: Tensor) -> int:
+    return _CPU_STRIP if like.is_cpu else _STRIP
 
 
-def finished_logits(block: Block, token_inputs: TokenInputs) -> Tensor:
-    """The block's logits after bias, scale, softcap and temperature, in a new tensor."""
-    return _logits(block, token_inputs, precise(block.values.dtype))[0][:, :-1]
+def _unless_all(live: Tensor | None) -> Tensor | None:
+    """None for a mask that hides nothing, if that can be seen without waiting for a device."""
+    return None if live is None or (live.is_cpu and live.all()) else live
+
+
+def _logprobs(
+    block: Block, token_inputs: TokenInputs, stats: Stats, measure: bool
+) -> tuple[Tensor, Tensor | float]:
+    if measure and not block.measured:
+        _measure(block, token_inputs, stats)
+    logits, chain = _logits(block, token_inputs, stats)
+    return _normalize(logits[:, :-1], stats), chain
+
+
+def _soft_targets(teacher: Block, smoothing: float, dtype: torch.dtype) -> Tensor:
+    probs = _values(teacher).to(dtype)
+    if smoothing:
+        probs = probs.mul(1 - smoothing).add_(smoothing / teacher.vocab)
+    return probs if teacher.class_weight is None else probs * teacher.class_weight
+
+
+def _gumbel_max(logits: Tensor, generator: torch.Generator | None) -> Tensor:
+    # Noise of exactly 0 would lift a class at -inf.
+    noise = torch.empty_like(logits).exponential_(generator=generator).clamp_(min=2**-64)
+    return logits.sub_(logits.amax(1, keepdim=True)).sub_(noise.log_()).argmax(1)
 
 
 def _values(block: Block) -> Tensor:
@@ -192,15 +256,13 @@ def _values(block: Block) -> Tensor:
     return values if block.places is None else values[block.places]
 
 
-def _logits(
-    block: Block, token_inputs: TokenInputs, dtype: torch.dtype
-) -> tuple[Tensor, Tensor | float]:
+def _logits(block: Block, token_inputs: TokenInputs, stats: Stats) -> tuple[Tensor, Tensor | float]:
     """Finished logits, and their derivative by the block's values.
 
     One spare column at -inf stands for every target or id that is not in this block.
     """
     values = _values(block)
-    padded = values.new_empty(len(values), block.classes + 1, dtype=dtype)
+    padded = values.new_empty(len(values), block.classes + 1, dtype=filled(stats.row_offset).dtype)
     padded[:, -1] = -math.inf
     logits = padded[:, :-1].copy_(values)
     chain: Tensor | float = block.scale
@@ -236,7 +298,7 @@ def _columns(block: Block, token_inputs: TokenInputs, like: Tensor) -> Tensor:
 
 
 def _measure(block: Block, token_inputs: TokenInputs, stats: Stats) -> None:
-    padded, _ = _logits(block, token_inputs, filled(stats.row_offset).dtype)
+    padded, _ = _logits(block, token_inputs, stats)
     logits = padded[:, :-1]
     found = {}
     if stats.mean_logit is not None:
@@ -304,7 +366,7 @@ def _store(stats: Stats, token_inputs: TokenInputs, **found: Tensor) -> None:
 
 def _gradient(block: Block, token_inputs: TokenInputs, stats: Stats, stat_grads: Stats) -> Tensor:
     """`p * (common - dentropy * log p)`, plus a uniform term and the sparse entries."""
-    padded, chain = _logits(block, token_inputs, filled(stats.row_offset).dtype)
+    padded, chain = _logits(block, token_inputs, stats)
     logprobs = _normalize(padded, stats).clamp_(min=torch.finfo(padded.dtype).min)
     columns = _columns(block, token_inputs, padded)
     picked = logprobs.gather(1, columns)
@@ -351,12 +413,14 @@ def _gradient(block: Block, token_inputs: TokenInputs, stats: Stats, stat_grads:
     return gradient if isinstance(chain, float) and chain == 1 else gradient.mul_(chain)
 
 
-def _write(out: Block, gradient: Tensor, token_inputs: TokenInputs, hard: HardTerm | None) -> None:
+def _write(
+    out: Block, rows: slice, gradient: Tensor, token_inputs: TokenInputs, hard: HardTerm | None
+) -> None:
     if hard is not None:
-        gradient += _gradient(*hard)
+        gradient += _gradient(take_block(hard.block, rows), *(take(x, rows) for x in hard[1:]))  # type: ignore
     if token_inputs.live is not None:
         gradient.masked_fill_(~token_inputs.live[:, None], 0)
-    where = slice(None) if out.places is None else out.places
+    where = rows if out.places is None else out.places[rows]
     if out.places is not None:
         gradient = gradient.to(out.values.dtype)
     out.values[where, : out.classes] = gradient

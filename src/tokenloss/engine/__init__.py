@@ -1,63 +1,60 @@
-"""When to compute what: the plan, the loops over chunks, and autograd."""
+"""When to compute what: the plan, the loop over chunks, and autograd."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import LogitsSource, Stats
-from tokenloss.backends.short import ClippedPolicy, Labels
-from tokenloss.engine import autograd, ops, passes, plan, sampled, short
-from tokenloss.engine.accumulation import needs_eager_mode
-from tokenloss.engine.chunking import Candidates
-from tokenloss.engine.saved import Gradients, Saved, shaped_like
-from tokenloss.engine.spec import LossSpec, NeedsGrad, Options, Reduction, mapped
-from tokenloss.torch_compat import call_eagerly, uncompiled
+from tokenloss.backends.protocol import Stats, filled
+from tokenloss.engine import sampled
+from tokenloss.engine.operator import adapter
+from tokenloss.engine.passes import Pass
+from tokenloss.engine.plan import plan_for
+from tokenloss.engine.spec import Gradients, Held, LossSpec, NeedsGrad, Reduction
+from tokenloss.engine.table import Table
+from tokenloss.engine.verb import Measure
+from tokenloss.torch_compat import is_in_forward_mode
 
 
 def statistics(spec: LossSpec) -> Stats:
     """Each token's statistics, of which those in `spec.differentiable` carry gradients."""
-    needs_grad = needs_input_grad(spec)
-    if spec.is_sampled and any(needs_grad):
-        sampled.check(spec)
-    if torch.compiler.is_compiling():
-        if needs_eager_mode(spec.options, needs_grad):
-            return call_eagerly(statistics, spec)
-        return ops.statistics(spec, needs_grad)
-    # Where Dynamo has given up on a caller, it must not try the engine's loops instead.
-    return uncompiled(autograd.statistics)(spec, needs_grad)
+    return Stats(**adapter()(Measure(spec, needs_input_grad(spec), None, spec.published)))
 
 
-def total(spec: LossSpec, reduction: Reduction, with_stats: bool = True) -> tuple[Tensor, Stats]:
-    """The scalar loss, and the detached statistics behind it.
-
-    Without `with_stats`, the statistics may be left out, which saves a few launches.
-    """
-    needs_grad = needs_input_grad(spec)
-    if any(needs_grad) and plan.reduces_in_forward(spec, reduction):
-        if torch.compiler.is_compiling():
-            if needs_eager_mode(spec.options, needs_grad):
-                return call_eagerly(total, spec, reduction, with_stats)
-            return ops.total(spec, needs_grad, reduction)
-        return uncompiled(autograd.total)(spec, needs_grad, reduction, with_stats)
-    stats = statistics(spec)
-    loss = reduction.value(stats, spec.token_inputs.live)
-    return loss, mapped(stats, Tensor.detach) if any(needs_grad) else stats
+def total(
+    spec: LossSpec, reduction: Reduction, with_stats: bool = True
+) -> tuple[list[Tensor], Stats]:
+    """The scalar loss followed by its metrics, and the detached statistics if they are wanted."""
+    if reduction.needs_graph or is_in_forward_mode():
+        return reduction.evaluate(statistics(spec), spec.live, with_stats)
+    published = spec.published if with_stats else ()
+    found = adapter()(Measure(spec, needs_input_grad(spec), reduction, published))
+    return [*map(found.pop, reduction.names)], Stats(**found)
 
 
-def short_loss(
-    source: LogitsSource, options: Options, labels: Labels, policy: ClippedPolicy | None = None
-) -> tuple[Tensor, ...] | None:
-    """The results of `short.loss`, or None if this call must take the general path."""
-    backend = plan.short_backend(source, options, labels, policy)
-    if backend is None:
-        return None
-    return uncompiled(short.loss)(backend, source, options, labels, policy)
+def statistics_and_gradients(spec: LossSpec, reduction: Reduction) -> tuple[Stats, Gradients]:
+    """The statistics, and the reduction's gradient for the logits' inputs, without autograd."""
+    plan = plan_for(spec, (True, False, False, False, False), reduction, "stream")
+    table, _, _, gradients = Pass(spec, plan, reduction).forward(spec, reduction)
+    return Stats(**table.by_token(spec.published, spec.tokens)), gradients
+
+
+class Saved(NamedTuple):
+    """What `measure` leaves for `differentiate`. Emptying `kept` frees the logits."""
+
+    stats: Stats
+    run: Pass
+    table: Table
+    kept: Held
 
 
 def measure(spec: LossSpec, needs_grad: NeedsGrad, keep: bool) -> tuple[Stats, Saved]:
     """A forward without autograd. With `keep`, it may keep logits to spare backward a matmul."""
-    allowed: Candidates = (("keep", 1), ("recompute", 1)) if keep else (("recompute", 1),)
-    saved = passes.forward(spec, needs_grad, None, allowed if any(needs_grad) else None)
-    return saved.stats, saved
+    run = Pass(spec, plan_for(spec, needs_grad, None, "keep" if keep else "recompute"))
+    table, held, _, _ = run.forward(spec, None)
+    kept = {name: x for name, x in held.items() if name.startswith(("logits", "tops", "sample"))}
+    stats = Stats(**table.by_token(run.plan.measured, run.tokens))
+    return stats, Saved(stats, run, table, kept)
 
 
 def differentiate(
@@ -73,10 +70,25 @@ def differentiate(
     If forward had no target, and an entropy among its differentiable statistics, `spec` may now
     have a target, ids and a mask. `stats` are then forward's, with the logprobs of those classes.
     """
-    saved = saved if stats is None else saved._replace(stats=stats)
-    return shaped_like(spec.student, passes.backward(spec, needs_grad, saved, stat_grads, into))
+    run = Pass(spec, plan_for(spec, needs_grad, None, "keep" if saved.kept else "recompute"))
+    run.rows, table = saved.run.wait(), saved.table
+    if saved.kept:
+        run.chunking = saved.run.chunking
+    if stats is not None:
+        given = Table(spec.token_inputs._replace(live=spec.live), stats, Stats(), slice(0, 0))
+        given = given if isinstance(table.positions, slice) else given.take(table.positions)
+        live = filled(table.token_inputs.live)[: run.tokens]
+        live = live if given.token_inputs.live is None else live & given.token_inputs.live
+        token_inputs = given.token_inputs._replace(live=live)
+        table = given._replace(token_inputs=token_inputs, positions=table.positions)
+    return run.backward(spec.sides, saved.kept, table.with_gradients(stat_grads), None, into)
 
 
 def needs_input_grad(spec: LossSpec) -> NeedsGrad:
-    wanted = torch.is_grad_enabled() and bool(spec.differentiable)
-    return tuple([wanted and x is not None and x.requires_grad for x in spec.student.leaves])
+    """Which leaves get a gradient. Raises if `grad_samples` cannot estimate it."""
+    if not (torch.is_grad_enabled() and spec.differentiable):
+        return (False,) * 5
+    needs_grad = tuple([x is not None and x.requires_grad for x in spec.student.leaves])
+    if spec.token_inputs.uniform is not None and any(needs_grad):
+        sampled.check(spec)
+    return needs_grad

@@ -6,11 +6,9 @@ from torch import Tensor
 from tokenloss.backends import choose_backend
 from tokenloss.backends.dots import pair_bytes
 from tokenloss.backends.protocol import Backend, LogitsSource, filled, precise
-from tokenloss.engine.blocks import rows_of
-from tokenloss.engine.passes import on_device
-from tokenloss.engine.saved import Gradients
+from tokenloss.engine.device import on_device
 from tokenloss.engine.sparse_grad import SparseGradient, flat
-from tokenloss.engine.spec import NeedsGrad
+from tokenloss.engine.spec import Gradients, NeedsGrad
 
 # What the PyTorch backend's products may take at a time. On a CPU they should stay in the cache.
 _ROOM, _CPU_ROOM = 2**26, 2**22
@@ -40,7 +38,7 @@ def gathered_logits(
     room = room if budget is None else min(room, budget // 4)
 
     def dots(inputs: Tensor, weight: Tensor) -> Tensor:
-        weight = rows_of(weight, slice(0, head.classes))
+        weight = weight[: head.classes] if head.classes < weight.shape[0] else weight
         return backend.dots(flat(inputs), weight, tokens, ids, head.dtype, room)
 
     with on_device(ids):
@@ -80,8 +78,9 @@ def gather_gradients(
         slopes = 1 - (gathered_logits(head, None, ids, budget, backend) / head.softcap).square()
         grads = grads * slopes.where(grads != 0, 0)  # A token that was not read may hold NaN.
     tokens = ids.shape[0]
-    products = backend.listed_products(ids, grads, head) if tokens and head.classes else None
-    return SparseGradient(head, tokens, products).of_leaves(head, needs_grad, into)
+    with on_device(ids):
+        products = backend.listed_products(ids, grads, head) if tokens and head.classes else None
+        return SparseGradient(head, tokens, products, backend).of_leaves(head, needs_grad, into)
 
 
 def gather_bytes(
@@ -92,7 +91,7 @@ def gather_bytes(
     The figure leaves out the quarter of the budget that `gathered_logits` may take.
     """
     tokens, count = shape
-    width = max(head.inputs.shape[-1], 0 if head.u is None else head.u.shape[-1])
+    width = max(head.inputs.shape[-1], head.rank)
     # The hidden states may be copied to flatten them, to blank the masked ones and to cast them.
     copies = (3 if any(needs_grad) else 1) * tokens * width * head.inputs.element_size()
     sparse = backend.sparse_bytes(head, tokens, count - 1) if any(needs_grad) else 0

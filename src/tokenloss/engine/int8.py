@@ -14,17 +14,19 @@ Plain int8 logits would be far noisier than bf16's. Four steps make them more ex
 The two gradient matmuls use the original operands. So do logits that backward computes again.
 """
 
+from torch import Tensor
+
+from tokenloss.backends import int8
 from tokenloss.backends.protocol import (
+    REFINED_TILES,
+    ROTATED,
     Backend,
-    Block,
     Int8Basis,
     Int8Operands,
     Int8Rows,
     LogitsSource,
-    Stats,
-    TokenInputs,
+    precise,
 )
-from tokenloss.engine.linear import LinearLogits
 from tokenloss.engine.spec import LossSpec
 
 
@@ -32,30 +34,31 @@ def uses_int8(spec: LossSpec, backend: Backend) -> bool:
     """A teacher or `ids` may depend on any class, so refining the best few would not do."""
     if spec.options.precision != "int8" or spec.student.weight is None:
         return False
-    return not spec.is_paired and spec.token_inputs.ids is None and backend.has_int8(spec.student)
+    is_alone = spec.teacher is None and spec.token_inputs.ids is None
+    return is_alone and (backend.fuses(spec.student) or backend.name == "torch")
 
 
-class Int8Logits(LinearLogits):
+def extra_bytes(head: LogitsSource, is_fused: bool) -> tuple[int, int]:
+    """What the int8 matmul adds: for the whole call, and for each token of a chunk."""
+    classes, number = head.planned_classes, precise(head.dtype).itemsize
+    width = head.inputs.shape[-1] + ROTATED + head.rank
+    whole, row = classes * (width + 8) + 24 * width, width + 8  # the copies, and their bases
+    if not is_fused:  # The PyTorch backend upcasts the int8 operands again.
+        whole += 16 * int8.SAMPLED_ROWS * width + 3 * number * int8.SEARCHED * classes
+        row += number * (width + int8.STRIP + 24 * REFINED_TILES)
+    return whole, row
+
+
+class Quantizer:
     """The weight is quantised once, in the basis that the first chunk of tokens suggests."""
 
-    _prepared: tuple[Int8Basis, Int8Rows] | None = None
+    def __init__(self, backend: Backend, weight: Tensor) -> None:
+        self._backend, self._weight = backend, weight
+        self._prepared: tuple[Int8Basis, Int8Rows] | None = None
 
-    def _multiply(
-        self,
-        operands: LogitsSource,
-        token_inputs: TokenInputs,
-        block: Block,
-        stats: Stats,
-        is_forward: bool,
-    ) -> None:
-        if not is_forward:
-            super()._multiply(operands, token_inputs, block, stats, is_forward)
-            return
+    def __call__(self, inputs: Tensor, live: Tensor | None) -> Int8Operands:
         if self._prepared is None:
-            basis, of_weight = self.backend.int8_bases(
-                operands.inputs, token_inputs.live, self.weight
-            )
-            self._prepared = basis, self.backend.quantize(self.weight, of_weight)
+            basis, of_weight = self._backend.int8_bases(inputs, live, self._weight)
+            self._prepared = basis, self._backend.quantize(self._weight, of_weight)
         basis, weight = self._prepared
-        quantized = Int8Operands(self.backend.quantize(operands.inputs, basis), weight)
-        self.backend.project_int8(operands, quantized, token_inputs, block, stats)
+        return Int8Operands(self._backend.quantize(inputs, basis), weight)

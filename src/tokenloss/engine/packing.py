@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_parse = functools.lru_cache(maxsize=256)(json.loads)
+_MARKS = {"tensor": ..., "int": int, "float": float}
 _PLAIN = frozenset((bool, int, float, str))  # found faster than `isinstance` rules out a tensor
 
 
@@ -49,14 +49,19 @@ def pack(tree: tuple) -> Packed:
 
 
 def unpack(layout: str, tensors: list[Tensor], ints: list[int], floats: list[float]) -> Any:
-    leaves = {"tensor": iter(tensors), "int": iter(ints), "float": iter(floats)}
+    return put_back(_skeleton(layout), iter(tensors), {int: iter(ints), float: iter(floats)})
+
+
+@functools.lru_cache(maxsize=256)
+def _skeleton(layout: str) -> Any:
+    """The packed tree as `set_aside` gives it, with `int` or `float` in place of each number."""
 
     def visit(node: Any) -> Any:
         if not isinstance(node, list):
             return node
         name, *children = node
-        if name in leaves:
-            return next(leaves[name])
+        if name in _MARKS:
+            return _MARKS[name]
         if name == "dtype":
             return getattr(torch, children[0])
         if name == "tuple":
@@ -64,7 +69,7 @@ def unpack(layout: str, tensors: list[Tensor], ints: list[int], floats: list[flo
         module, kind = name.split(":")
         return getattr(sys.modules[module], kind)._make(map(visit, children))
 
-    return visit(_parse(layout))
+    return visit(json.loads(layout))
 
 
 def set_aside(tree: tuple, tensors: list[Tensor | None]) -> Any:
@@ -82,9 +87,13 @@ def set_aside(tree: tuple, tensors: list[Tensor | None]) -> Any:
     return tuple.__new__(type(tree), leaves)
 
 
-def put_back(tree: tuple, tensors: Iterator[Tensor | None]) -> Any:
-    leaves = [
-        next(tensors) if x is ... else put_back(x, tensors) if isinstance(x, tuple) else x
-        for x in tree
-    ]
+def put_back(tree: tuple, tensors: Iterator[Tensor | None], numbers: Any = None) -> Any:
+    leaves = list(tree)
+    for place, leaf in enumerate(tree):
+        if leaf is ...:
+            leaves[place] = next(tensors)
+        elif leaf is int or leaf is float:
+            leaves[place] = next(numbers[leaf])
+        elif isinstance(leaf, tuple):
+            leaves[place] = put_back(leaf, tensors, numbers)
     return tuple.__new__(type(tree), leaves)

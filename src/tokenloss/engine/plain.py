@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloss import parallel
-from tokenloss.backends.protocol import LogitsSource, filled, precise
-from tokenloss.engine.spec import LossSpec
+from tokenloss.backends.protocol import LogitsSource, TokenInputs, filled, precise
 
 NO_SECOND_ORDER = (
     "create_graph=True is supported only for logprobs() of a plain tensor. For second derivatives, "
@@ -42,18 +41,15 @@ def materialize(source: LogitsSource) -> Tensor:
     return logits
 
 
-def gradient_with_graph(spec: LossSpec, stat_grads: dict[str, Tensor]) -> Tensor:
+def gradient_with_graph(
+    source: LogitsSource, token_inputs: TokenInputs, stat_grads: dict[str, Tensor]
+) -> Tensor:
     """The gradient of existing logits in plain PyTorch, which can be differentiated again."""
-    source, token_inputs = spec.student, spec.token_inputs
     whole = source.weight is None and source.shard is None
     if not whole or not set(stat_grads) <= {"logprob", "logsumexp"}:
         raise RuntimeError(NO_SECOND_ORDER)
     inputs = source.inputs.reshape(-1, source.inputs.shape[-1]).to(precise(source.dtype))
-    live = (
-        torch.ones_like(inputs[:, 0], dtype=torch.bool)
-        if token_inputs.live is None
-        else token_inputs.live
-    )
+    live = filled(token_inputs.live)
     logits = materialize(source._replace(inputs=inputs.where(live[:, None], 0)))
     if token_inputs.temperature is not None:
         logits = logits / token_inputs.temperature[:, None]

@@ -4,125 +4,210 @@ A signature is all that the decisions depend on: widths, dtypes, layouts and opt
 the token count, which changes at almost every step of training.
 """
 
-from typing import cast
+import functools
+import logging
+from typing import Literal
 
 import torch
-from torch import Tensor
 
 from tokenloss.backends import choose_backend
-from tokenloss.backends.protocol import Backend, LogitsSource, filled
-from tokenloss.backends.short import ClippedPolicy, Labels, ShortBackend
+from tokenloss.backends.protocol import Backend, FormatName, LogitsSource, precise
 from tokenloss.engine import chunking as chunker
-from tokenloss.engine.chunking import Candidates, Chunking, Schedule
-from tokenloss.engine.costs import count_costs, defaults_of
-from tokenloss.engine.formats import OFFSETS, RAW_LOGITS, SCALED_EXP, UNSTORED, Format
+from tokenloss.engine.chunking import MIB, Chunking, Schedule
 from tokenloss.engine.int8 import uses_int8
-from tokenloss.engine.spec import LossSpec, NeedsGrad, Options, Reduction
-from tokenloss.torch_compat import is_in_forward_mode
+from tokenloss.engine.memory import count_costs, scratch_bytes
+from tokenloss.engine.spec import LossSpec, NeedsGrad, Reduction, Shapes, WeightedSum
+from tokenloss.engine.table import Columns
 
+Mode = Literal["eager", "operator", "stream", "keep", "recompute"]
+"""Who runs the plan, or else the schedule that a caller without autograd prefers.
+
+An operator's outputs have shapes that follow from the token count alone.
+"""
+
+logger = logging.getLogger("tokenloss")
+_log_once = functools.lru_cache(maxsize=4096)(logger.info)
 _ALL = 2**62  # as a size: no limit
-_MOST_PLANS = 1024
-_MICRO_BATCH = 4096  # tokens, below which one pass over the weight is a large part of a call
-# The limits of a short call. Beyond them, the GPU's work hides the general path's time on the host.
-_SHORT_TOKENS, _SHORT_LOGITS, _SHORT_WORK = 2**16, 2**29, 5e11
-_WIDE_RANGE = torch.bfloat16, torch.float32  # An fp16 gradient must wait for its loss scale.
+_MOST_REMEMBERED = 1024
 _plans: dict[tuple, "Plan"] = {}
 
 
 class Plan:
-    """How to run the calls of one signature. It holds no tensor.
+    """How to run the calls of one signature. It holds no tensor, and sizes may be symbolic.
 
     Attributes:
-        backend: what computes each block.
-        candidates: the schedules that can serve these calls.
+        schedules: those that can serve these calls.
         formats: how each side's logits are stored, if a gradient will be made from them.
         forward_formats: the same, if none will.
-        columns: the fields of `Stats` that forward fills.
-        has_head: whether any side needs a matmul.
-        is_fused: whether every such matmul can take its row count from the device.
-        is_int8: whether the forward matmul runs in int8.
+        measured: the fields of `Stats` that forward fills.
+        columns: those of the table.
+        work: a token's multiplications in one matmul of each head, as if in 16 bits.
+        is_projected: whether the student's logits come from a head.
+        pads: whether the rows are rounded up, which only a block of exponentials allows.
+        is_fused: whether every matmul can take its row count from the device.
+        waits_for_scale: whether streamed gradients stay in fp32, since fp16 would underflow
+            before backward brings the loss scale.
     """
 
     def __init__(
-        self, spec: LossSpec, needs_grad: NeedsGrad, scalar: bool, allowed: Candidates | None = None
+        self, spec: LossSpec, needs_grad: NeedsGrad, reduction: Reduction | None, mode: Mode
     ) -> None:
-        """Sizes may be symbolic here. `allowed` replaces the plan's own candidates."""
-        self.needs_grad, self.backend = needs_grad, backend_for(spec)
-        self.candidates = allowed or _candidates(spec, needs_grad, scalar)
+        student, token_inputs = spec.student, spec.token_inputs
+        heads = [side for side in spec.sides if side.weight is not None]
+        self.needs_grad, self.mode, self.options = needs_grad, mode, spec.options
+        self.backend, self.number = backend_for(spec), precise(student.dtype)
+        self.is_scalar, self.has_head = reduction is not None, bool(heads)
+        self.is_fused = all(self.backend.fuses(head) for head in heads)
+        self.is_int8 = uses_int8(spec, self.backend)
+        self.is_projected = student.weight is not None
+        self.waits_for_scale = self.is_projected and student.dtype == torch.float16
+        self.may_skip = self.is_projected and spec.options.skip_masked
+        self.may_be_masked = spec.ignore_index is not None or token_inputs.live is not None
+        self.always_reorders = mode == "operator" and self.may_skip and self.may_be_masked
+        self.work = sum(
+            x.inputs.shape[-1] * x.planned_classes * (1 if x.dtype.itemsize == 2 else 8)
+            for x in heads
+        )
         self.formats = [_format(spec, side, self.backend, True) for side in spec.sides]
         self.forward_formats = [_format(spec, side, self.backend, False) for side in spec.sides]
-        self.columns, self.has_head = spec.columns, bool(spec.heads)
-        self.is_fused = all(self.backend.fuses(head) for head in spec.heads)
-        self.is_int8 = uses_int8(spec, self.backend)
-        self._single_chunks: dict[tuple[int, int], Chunking | None] = {}
+        self.pads = self.formats[0] == "exponentials" and token_inputs.uniform is None
 
-    def chunking(self, spec: LossSpec, rows: int) -> Chunking:
-        """The schedule and sizes for computing `rows` of the spec's tokens.
+        objective = None if reduction is None else reduction.objective
+        self.is_linear = isinstance(objective, WeightedSum) and not objective.has_z_loss
+        self.schedules = self._schedules(spec)
+        # A stream of per-token results makes the gradient of the first statistic's sum.
+        fields = spec.differentiable[:1] * ("stream" in self.schedules)
+        if objective is not None:
+            is_sum = isinstance(objective, WeightedSum)
+            fields = objective.fields if is_sum else spec.differentiable * any(needs_grad)
+        gradients = weights = [f"d_{name}" for name in fields]
+        if objective is not None and not self.is_linear:
+            weights = [*gradients, "z_weight"] if isinstance(objective, WeightedSum) else []
+        self.measured = _measured(spec)
+        given = [name for name, column in token_inputs._asdict().items() if column is not None]
+        ids = () if token_inputs.ids is None else token_inputs.ids.shape[1:]
+        names = "live", *given, *self.measured, *gradients
+        self.columns = Columns(names, weights, ids, self.number)
+        self._chunkings: dict[tuple[int, int], Chunking | None] = {}
 
-        A single chunk that holds some tokens also holds fewer. So a call that fits one chunk takes
-        the sizes of a rounder, larger count, which are remembered. Larger calls search afresh, in
-        far less time than their matmuls take.
+    def _schedules(self, spec: LossSpec) -> tuple[Schedule, ...]:
+        student, options, is_operator = spec.student, spec.options, self.mode == "operator"
+        _, weight, bias, _, b = self.needs_grad
+        if not any(self.needs_grad):
+            return ("forward",)
+        if spec.token_inputs.uniform is not None:
+            return ("sample",)
+        if self.mode not in ("eager", "operator"):
+            return self.mode, "recompute"
+        has_budget = options.memory_budget is not None
+        may_keep = self.has_head and not (is_operator and has_budget)
+        late: tuple[Schedule, ...] = ("keep", "recompute") if may_keep else ("recompute",)
+        if student.weight is None:
+            # One kernel saves a read of the logits. But an fp16 gradient must wait for its loss
+            # scale, and logits that will be overwritten must last until backward.
+            waits = student.dtype == torch.float16 or options.overwrite or is_operator
+            streams = self.is_linear and not waits
+        elif self.is_scalar:
+            streams = not (weight and options.accumulate)  # Only backward may change `.grad`.
+        else:  # A frozen head's dH is each token's upstream gradient times a row known in forward.
+            is_single = len(spec.differentiable) == 1 or not is_operator
+            streams = spec.differentiable[0] in ("logprob", "divergence") and is_single
+            streams &= not (weight or bias or b) and spec.token_inputs.soft_temperature is None
+        if streams and is_operator and self.waits_for_scale:
+            # Its gradients leave forward in fp32, for which a budget may have no room.
+            return late if has_budget else ("stream",)
+        if streams and is_operator:
+            return "stream", "recompute"
+        return ("stream", *late) if streams else late
+
+    def chunking(self, spec: LossSpec, tokens: int, rows: int) -> Chunking:
+        """The schedule and sizes for computing `rows` of so many tokens.
+
+        A single chunk that holds some rows also holds fewer. So a call that fits one chunk takes
+        the sizes of a rounder, larger count, and a new count needs no new plan.
         """
-        if not self.has_head:
-            return self._whole(spec)
-        most = _round_up(rows)
+        if not self.has_head:  # Existing logits take no memory of ours, so they are one chunk.
+            if (0, 0) not in self._chunkings:
+                scratch = scratch_bytes(spec, self.backend)[1]
+                self._chunkings[0, 0] = Chunking(
+                    self.schedules[0], 0, _ALL, _ALL, _ALL, 1, scratch, 0
+                )
+            return self._chunkings[0, 0]  # type: ignore[return-value]
+        step = 1 << max(rows.bit_length() - 4, 6)
+        most = (rows // step + (rows % step > 0 or not rows)) * step
         # The masked tokens' tables count only against a budget.
-        key = most if spec.options.memory_budget is None else _round_up(spec.tokens), most
-        if key not in self._single_chunks:
-            found = chunker.best_chunking(self.costs(spec, key[0])._replace(tokens=most))
-            self._single_chunks[key] = found if found and found.is_single(most) else None
-        if single := self._single_chunks[key]:
+        key = most if self.options.memory_budget is None else max(tokens, most), most
+        if key not in self._chunkings:
+            if len(self._chunkings) >= _MOST_REMEMBERED:
+                self._chunkings.clear()
+            found = chunker.best_chunking(count_costs(spec, self, key[0])._replace(tokens=most))
+            self._chunkings[key] = found if found and found.is_single(most) else None
+        if single := self._chunkings[key]:
             return single
-        return chunker.choose_chunking(self.costs(spec, spec.tokens)._replace(tokens=rows))
+        return chunker.choose_chunking(count_costs(spec, self, tokens)._replace(tokens=rows))
 
-    def is_micro_batch(self, spec: LossSpec, chunking: Chunking) -> bool:
-        """Whether this call of `accumulate=True` is so short that it should trade memory for time.
+    def rounded(self, rows: int, tokens: int) -> int:
+        """Adds up to a sixteenth, because cuBLAS searches for a kernel at each size that is new.
 
-        It then keeps room for its masked tokens too, so that the matmul need not wait for their
-        count. It also keeps the weight's cast, so that backward need not make it again.
+        The extra rows are masked. The fused matmul computes whole tiles, so it fills them too.
         """
-        if not (spec.options.accumulate and self.needs_grad[1]):
+        step = min(1 << max(tokens.bit_length() - 5, 0), 64) if self.pads else 1
+        return (rows + step - 1) // step * step
+
+    def may_wait(self, rows: int, device: torch.device) -> bool:
+        """Whether the matmuls of so many rows are long enough to pay for reading a count."""
+        if not (self.may_skip and rows and rows * self.work >= self.backend.work_worth_skipping):
             return False
-        is_one_chunk = min(chunking.kept, chunking.rows, _MICRO_BATCH) >= spec.tokens
-        return is_one_chunk and chunking.schedule == "keep" and spec.options.memory_budget is None
+        return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
-    def _whole(self, spec: LossSpec) -> Chunking:
-        """Existing logits take no memory of ours, so they are one chunk whatever their size."""
-        schedule: Schedule = "stream" if self.candidates[0][0] == "stream" else "recompute"
-        in_strips = self.backend.temporaries(spec.is_paired)
-        strip = defaults_of(spec).strip_entries if in_strips else 0
-        return Chunking(schedule, 0, _ALL, _ALL, _ALL, strip, square=0, held=0)
+    def sample_shapes(self, room: int) -> Shapes:
+        shape = room, self.options.grad_samples or 0
+        return {"sample_columns": (shape, torch.int32), "sample_amounts": (shape, self.number)}
 
-    def costs(self, spec: LossSpec, tokens: int) -> chunker.Costs:
-        formats = self.formats, self.forward_formats
-        return count_costs(spec, tokens, self.backend, self.needs_grad, self.candidates, *formats)
+    def log(self, spec: LossSpec, chunking: Chunking) -> None:
+        """Says once how such a call runs."""
+        student, tokens = spec.student, spec.tokens
+        kind = "existing logits" if student.weight is None else f"width {student.inputs.shape[-1]}"
+        text = f"{tokens} tokens, {student.classes} classes, {kind}, "
+        text += f"{str(student.dtype).removeprefix('torch.')}: {self.backend.name} backend"
+        if self.has_head:
+            formats = self.forward_formats if chunking.schedule == "forward" else self.formats
+            text += f", {chunking.schedule} schedule"
+            text += f" for {chunking.kept} tokens" * (0 < chunking.kept < tokens)
+            text += f", {formats[0]} {min(chunking.rows, tokens)} rows at a time, holds up to "
+            text += f"{chunking.held / MIB:.1f} MiB if no token is masked"
+        _log_once("%s", text)
 
 
 def plan_for(
-    spec: LossSpec, needs_grad: NeedsGrad, scalar: bool, allowed: Candidates | None = None
+    spec: LossSpec, needs_grad: NeedsGrad, reduction: Reduction | None, mode: Mode
 ) -> Plan:
-    """The plan for a scalar loss, or else for per-token results."""
-    token_inputs, teacher, divergence = spec.token_inputs, spec.teacher, spec.divergence
+    """The plan for a scalar loss or, without a reduction, for per-token results."""
+    objective, ids = reduction and reduction.objective, spec.token_inputs.ids
     signature = (
         _describe(spec.student),
-        None if teacher is None else _describe(teacher),
-        None if divergence is None else divergence.kind,
+        spec.teacher and _describe(spec.teacher),
+        spec.divergence and spec.divergence.kind,
         spec.options,
         spec.differentiable,
         spec.reported,
-        token_inputs.target is None,
-        token_inputs.uniform is None,
-        token_inputs.soft_temperature is None,
-        None if token_inputs.ids is None else token_inputs.ids.shape[1],
+        spec.ignore_index is None,
+        *map(type, spec.token_inputs),
+        None if ids is None else ids.shape[1],
         needs_grad,
-        scalar,
-        allowed,
+        objective if isinstance(objective, WeightedSum) else reduction is None,
+        mode,
     )
     if (plan := _plans.get(signature)) is None:
-        if len(_plans) >= _MOST_PLANS:
+        if len(_plans) >= _MOST_REMEMBERED:
             _plans.clear()
-        plan = _plans[signature] = Plan(spec, needs_grad, scalar, allowed)
+        plan = _plans[signature] = Plan(spec, needs_grad, reduction, mode)
     return plan
+
+
+def backend_for(spec: LossSpec) -> Backend:
+    dtypes = tuple(side.dtype for side in spec.sides)
+    return choose_backend(spec.options.backend, spec.student.inputs.device, dtypes)
 
 
 def _describe(side: LogitsSource) -> tuple:
@@ -132,145 +217,32 @@ def _describe(side: LogitsSource) -> tuple:
     return side.inputs.device, side.dtype, side.classes, side.shard, layout, *leaves
 
 
-def _round_up(tokens: int) -> int:
-    """One of eight counts between two powers of two, and a multiple of 64."""
-    step = 1 << max(tokens.bit_length() - 4, 6)
-    return max(-(-tokens // step), 1) * step
+def _measured(spec: LossSpec) -> list[str]:
+    token_inputs, names = spec.token_inputs, [*spec.published, "row_offset", "log_total"]
+    if token_inputs.target is not None:
+        names.append("logprob")
+    if spec.student.shard is not None and "argmax" in names:
+        names.append("top")
+    if token_inputs.ids is not None:
+        names += ["id_logprobs", "rest_logprob"]
+    if spec.divergence is not None:
+        names.append("dlogp_sum")
+        if spec.divergence.kind != "soft":
+            names += ["teacher_row_offset", "teacher_log_total"]
+    if token_inputs.soft_temperature is not None:
+        names += ["soft_row_offset", "soft_log_total"]
+    return list(dict.fromkeys(names))
 
 
-def backend_for(spec: LossSpec) -> Backend:
-    dtypes = tuple(side.dtype for side in spec.sides)
-    return choose_backend(spec.options.backend, spec.student.inputs.device, dtypes)
-
-
-def short_backend(
-    source: LogitsSource, options: Options, labels: Labels, policy: ClippedPolicy | None
-) -> ShortBackend | None:
-    """The backend, if this loss should run as a short call."""
-    if torch.compiler.is_compiling() or is_in_forward_mode() or source.shard is not None:
-        return None
-    backend = choose_backend(options.backend, source.inputs.device, (source.dtype,))
-    tokens = labels.target.shape[0]
-    if not backend.has_short_calls or not 0 < tokens <= _SHORT_TOKENS:
-        return None
-    # A short call gives gradients only to the logits' own inputs.
-    if any(isinstance(x, Tensor) and x.requires_grad for x in (labels.divisor, *(policy or ()))):
-        return None
-    backend = cast(ShortBackend, backend)
-    if source.weight is None:
-        fits = policy is None and labels.temperature is None and _is_short_dense(source, options)
-    else:
-        fits = _is_short_head(source, options, tokens, backend)
-    return backend if fits else None
-
-
-def _is_short_dense(source: LogitsSource, options: Options) -> bool:
-    logits = source.inputs
-    if logits.requires_grad and logits.is_inference():  # Autograd could not save it.
-        return False
-    return source.dtype in _WIDE_RANGE and logits.is_contiguous() and not options.overwrite
-
-
-def _is_short_head(
-    head: LogitsSource, options: Options, tokens: int, backend: ShortBackend
-) -> bool:
-    weight = filled(head.weight)
-    logits = tokens * head.classes
-    work = logits * head.inputs.shape[-1]
-    if options.grad_samples is None:
-        is_small = logits <= _SHORT_LOGITS and work <= _SHORT_WORK
-    else:  # Sampling is meant to save memory, and its short call cannot skip masked tokens.
-        is_small = logits <= _SHORT_LOGITS // 4 and work < backend.short.work_worth_skipping
-    return (
-        is_small
-        and head.bias is None
-        and head.u is None
-        and head.dtype == torch.bfloat16
-        and weight.dtype in _WIDE_RANGE
-        and not weight.is_inference()
-        and options.memory_budget is None
-        and options.precision == "exact"
-        and backend.fuses(head)
-    )
-
-
-def reduces_in_forward(spec: LossSpec, reduction: Reduction) -> bool:
-    """Whether the pass should see the reduction, so that it can make gradients during forward."""
-    # The library's objectives are named tuples. A user's function must see all the tokens at once.
-    if spec.is_sampled or not isinstance(reduction.objective, tuple):
-        return False
-    compiling = torch.compiler.is_compiling()
-    if spec.student.weight is not None:
-        return not compiling or _may_stream_early(spec)
-    # Existing logits save a read, if one kernel can do all. An fp16 gradient must wait for its loss
-    # scale, and logits that will be overwritten must last until backward.
-    waits = spec.student.dtype == torch.float16 or spec.options.overwrite
-    return reduction.is_linear and not waits and not compiling
-
-
-class CompiledPlan:
-    """What an operator's outputs hold. One graph serves any token count, so no guard may be set.
-
-    Attributes:
-        early: whether forward returns the gradients. Otherwise backward makes them.
-        kept: the format and source of each side whose logits may be kept until backward.
-        kept_rows: for how many tokens they are kept.
-    """
-
-    def __init__(self, spec: LossSpec, needs_grad: NeedsGrad, scalar: bool) -> None:
-        plan = Plan(spec, needs_grad, scalar)
-        self._candidates = plan.candidates
-        self.early = plan.candidates[0] == ("stream", 0) and _may_stream_early(spec)
-        self.kept: list[tuple[Format, LogitsSource]] = []
-        self.kept_rows = 0
-        if self.early and spec.waits_for_scale:  # early gradients are fp32 in any schedule
-            self._candidates = (("stream", 0),)
-        elif not self.early and not spec.is_sampled and any(needs_grad):
-            if spec.options.memory_budget is None and plan.has_head:
-                pairs = zip(plan.formats, spec.sides, strict=True)
-                self.kept = [(format, side) for format, side in pairs if side.weight is not None]
-                row = sum(format.row_bytes(head) for format, head in self.kept)
-                self.kept_rows = chunker.tokens_to_keep(spec.tokens, row, defaults_of(spec))
-            self._candidates = ()
-
-    @property
-    def allowed(self) -> Candidates:
-        """The schedules that give these outputs. This looks at the token count."""
-        return self._candidates or (("keep" if self.kept_rows else "recompute", 0),)
-
-
-def _may_stream_early(spec: LossSpec) -> bool:
-    """Compiled fp16 gradients leave forward in fp32, for which a budget may have no room."""
-    return not spec.waits_for_scale or spec.options.memory_budget is None
-
-
-def _candidates(spec: LossSpec, needs_grad: NeedsGrad, scalar: bool) -> Candidates:
-    if not any(needs_grad):
-        return (("forward", 0),)
-    if spec.is_sampled:
-        return (("sample", 0),)
-    general: Candidates = ("keep", len(spec.heads)), ("recompute", len(spec.heads))
-    _, weight, bias, _, b = needs_grad
-    if weight and spec.options.accumulate:  # Only backward may change `.grad`.
-        return general
-    if scalar:  # Keeping can beat a stream whose weight gradient must wait in fp32.
-        return ("stream", 0), *(general if weight and spec.waits_for_scale else general[1:])
-    frozen = spec.student.weight is not None and not (weight or bias or b)
-    has_two = spec.token_inputs.soft_temperature is not None  # and both will get a gradient
-    if not frozen or has_two or spec.differentiable[0] not in ("logprob", "divergence"):
-        return general
-    # With a frozen head, a row's gradient is its upstream gradient times a vector known in forward.
-    # With several statistics, that only pays if the first alone gets a gradient.
-    return ("stream", 0 if len(spec.differentiable) == 1 else 0.5), *general
-
-
-def _format(spec: LossSpec, side: LogitsSource, backend: Backend, for_gradient: bool) -> Format:
+def _format(spec: LossSpec, side: LogitsSource, backend: Backend, for_gradient: bool) -> FormatName:
+    token_inputs = spec.token_inputs
     if side.weight is None or not backend.fuses(side):
-        return RAW_LOGITS
-    if spec.teacher is not None or spec.token_inputs.ids is not None:
-        return OFFSETS
+        return "logits"
+    if spec.teacher is not None or token_inputs.ids is not None:
+        return "offsets"
     if not for_gradient:
-        return UNSTORED
-    plain = spec.is_sampled or all(x in ("logprob", "logsumexp") for x in spec.differentiable)
-    anchored = spec.token_inputs.target is not None and side.dtype == torch.bfloat16
-    return SCALED_EXP if plain and anchored else OFFSETS
+        return "unstored"
+    is_plain = {"logprob", "logsumexp"} >= set(spec.differentiable)
+    is_anchored = token_inputs.target is not None and side.dtype == torch.bfloat16
+    is_sampled = token_inputs.uniform is not None
+    return "exponentials" if (is_plain or is_sampled) and is_anchored else "offsets"

@@ -10,13 +10,12 @@ import math
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import LogitsSource, Outer, Sparse, Stats, filled
-from tokenloss.engine.blocks import Chunk
-from tokenloss.engine.formats import Format
-from tokenloss.engine.plan import Plan
-from tokenloss.engine.saved import Gradients
+from tokenloss.backends.protocol import Block, LogitsSource, Outer, Sparse, Stats, filled
+from tokenloss.engine.sides import Sides
+from tokenloss.engine.softmax import Softmax
 from tokenloss.engine.sparse_grad import SparseGradient
-from tokenloss.engine.spec import LossSpec, Options
+from tokenloss.engine.spec import Gradients, Held, LossSpec, Options
+from tokenloss.engine.table import Table
 
 _UNIFORM = {"mean_logit", "weighted_logit"}
 
@@ -51,42 +50,44 @@ def check(spec: LossSpec) -> None:
             )
 
 
-class SampledGradient:
-    """The products of one sparse gradient. `chunk` holds all the tokens that were computed."""
+def sparsify(softmax: Softmax, table: Table, blocks: list[Block], held: Held, rows: slice) -> None:
+    """Hold an unbiased sample of the logsumexp's gradient, which replaces the block."""
+    masses = blocks[0]
+    if masses.format == "offsets":  # fp16 would underflow
+        masses = masses._replace(values=masses.values.view(torch.bfloat16))
+    if masses.format != "exponentials":
+        ones = Stats(logsumexp=torch.ones_like(filled(table.stats.row_offset)))
+        softmax.gradient(table._replace(stat_grads=ones), blocks, masses, measure=False)
+    if masses.classes:
+        softmax.backend.sparsify(masses, table.token_inputs, _samples(held, rows))
 
-    def __init__(self, chunk: Chunk, stat_grads: Stats, format: Format, square: int) -> None:
-        self.head, self.token_inputs, self.stats, _ = chunk
-        self.stat_grads, self.format, self.square = stat_grads, format, square
 
-    def gradients(
-        self,
-        source: LogitsSource,
-        plan: Plan,
-        samples: Sparse,
-        live_indices: Tensor | None,
-        into: Tensor | None,
-    ) -> Gradients:
-        """Given `into`, the weight's gradient is added to it, and is None in the result."""
-        head, tokens, products = self.head, self.head.inputs.shape[0], None
-        if tokens and head.classes:
-            products = plan.backend.sampled_products(
-                samples, self.format.name, head, self.token_inputs, self.stats, self.stat_grads
-            )
-        uniform = self._uniform_term()
-        gradient = SparseGradient(head, tokens, products, live_indices, uniform, self.square)
-        return gradient.of_leaves(source, plan.needs_grad, into)
+def gradients(
+    source: LogitsSource, sides: Sides, table: Table, held: Held, into: Tensor | None
+) -> Gradients:
+    """Given `into`, the weight's gradient is added to it, and is None in the result."""
+    head, backend, products = sides.student.operands(table), sides.backend, None
+    if table.rows and head.classes:
+        samples = _samples(held, slice(table.rows))
+        products = backend.sampled_products(samples, sides.plan.formats[0], head, *table[:3])
+    indices = None if isinstance(table.positions, slice) else table.positions
+    gradient = SparseGradient(head, table.rows, products, backend, indices, _uniform(head, table))
+    return gradient.of_leaves(source, sides.plan.needs_grad, into)
 
-    def _uniform_term(self) -> Outer | None:
-        head, grad = self.head, self.stat_grads.mean_logit
-        if self.stat_grads.weighted_logit is not None:
-            grad, weights = (
-                self.stat_grads.weighted_logit,
-                filled(head.class_weight)[: head.classes],
-            )
-        elif grad is not None:
-            weights = grad.new_ones(head.classes)
-        else:
-            return None
-        temperature, live = self.token_inputs.temperature, self.token_inputs.live
-        grad = grad * (head.scale / (1 if temperature is None else temperature)) / head.vocab
-        return Outer(grad if live is None else grad.where(live, 0), weights)
+
+def _samples(held: Held, rows: slice) -> Sparse:
+    return Sparse(held["sample_columns"][rows], held["sample_amounts"][rows])
+
+
+def _uniform(head: LogitsSource, table: Table) -> Outer | None:
+    """The part of the gradient that is the same for every class, but for its weight."""
+    grad = table.stat_grads.mean_logit
+    if table.stat_grads.weighted_logit is not None:
+        grad, weights = table.stat_grads.weighted_logit, filled(head.class_weight)[: head.classes]
+    elif grad is not None:
+        weights = grad.new_ones(head.classes)
+    else:
+        return None
+    temperature = table.token_inputs.temperature
+    grad = grad * (head.scale / (1 if temperature is None else temperature)) / head.vocab
+    return Outer(grad.where(filled(table.token_inputs.live), 0), weights)

@@ -1,113 +1,83 @@
-"""Hands chunks to a backend: in strips if it makes temporaries, and merging a split vocabulary."""
+"""From a chunk's blocks to its statistics, and back to the logits' gradient.
 
-from collections.abc import Iterator
+A backend does this for one softmax of one rank's classes. Here, a second softmax of the same block
+is added, and a split vocabulary is merged.
+"""
+
 from typing import NamedTuple
 
 from tokenloss import parallel
-from tokenloss.backends.protocol import Backend, Block, HardTerm, Sparse, Stats
-from tokenloss.engine.blocks import Chunk, take_block
-from tokenloss.engine.chunking import cut
-from tokenloss.engine.spec import LossSpec, take
+from tokenloss.backends.protocol import Backend, Block, Divergence, HardTerm, Shard, Stats
+from tokenloss.engine.table import Table
 
 
-class BlockSoftmax(NamedTuple):
+class Softmax(NamedTuple):
     """The softmax of one block, or the divergence between two."""
 
-    spec: LossSpec
     backend: Backend
-    strip_entries: int  # logits that the backend gets at a time; 0 for all
+    divergence: Divergence | None
+    shard: Shard | None
 
-    def measure(self, chunk: Chunk) -> None:
-        """Fill the chunk's statistics, for the whole vocabulary."""
-        if chunk.token_inputs.soft_temperature is not None:
-            for part in _split(chunk):
-                self.measure(part)
-            return
-        shard, (_, token_inputs, stats, blocks) = self.spec.student.shard, chunk
-        if shard is None:
-            self._measure_here(chunk)
-            return
-        if not blocks[0].classes:
-            parallel.fill_massless(stats)
-        for block, known in zip(blocks, (stats, stats.of_teacher()), strict=False):
-            if known.row_offset is not None:  # soft targets have none
-                self._measure_here(chunk._replace(stats=known, blocks=[block]))
-                parallel.merge(known, token_inputs, shard, block.format == "exponentials")
-        if len(blocks) == 2:
-            self._measure_here(chunk._replace(blocks=[x._replace(measured=True) for x in blocks]))
-            parallel.merge_divergence(stats, shard)
-
-    def gradient(self, chunk: Chunk, stat_grads: Stats, out: Block, measure: bool) -> None:
-        """Write the logits' gradient to `out`. With `measure`, fill the statistics on the way."""
-        for strip, part in self._strips(chunk):
-            grads, written = (
-                take(stat_grads, strip),
-                out if strip is None else take_block(out, strip),
-            )
-            if part.token_inputs.soft_temperature is None:
-                self._gradient(part, grads, written, measure, None)
-            else:
-                self._gradient_of_both(part, grads, written, measure)
-
-    def _gradient(
-        self, chunk: Chunk, grads: Stats, out: Block, measure: bool, hard: HardTerm | None
-    ) -> None:
-        _, token_inputs, stats, (block, *teacher) = chunk
-        if teacher and (kind := self.spec.divergence) is not None:
-            arguments = token_inputs, stats, measure, grads, out, hard
-            self.backend.divergence(block, teacher[0], kind, *arguments)
+    def measure(self, table: Table, blocks: list[Block]) -> None:
+        """Fill the table's statistics, for the whole vocabulary."""
+        token_inputs, stats = table.token_inputs, table.stats
+        if token_inputs.soft_temperature is not None:
+            for part in _split(table, blocks):
+                self.measure(*part)
+        elif self.shard is None:
+            self._run(table, blocks, measure=True)
         else:
-            measure = measure and not block.measured
-            self.backend.softmax_grad(block, token_inputs, stats, grads, out, measure, hard)
+            if not blocks[0].classes:
+                parallel.fill_massless(stats)
+            for block, known in zip(blocks, (stats, stats.of_teacher()), strict=False):
+                if known.row_offset is not None:  # soft targets have none
+                    self._run(table._replace(stats=known), [block], measure=True)
+                    parallel.merge(known, token_inputs, self.shard, block.format == "exponentials")
+            if len(blocks) == 2:
+                self._run(table, [x._replace(measured=True) for x in blocks], measure=True)
+                parallel.merge_divergence(stats, self.shard)
 
-    def _gradient_of_both(self, chunk: Chunk, grads: Stats, out: Block, measure: bool) -> None:
-        """One kernel writes the sum of the soft and the hard softmax's gradients."""
-        soft, hard = _split(chunk)
-        has_soft, has_hard = (any(x is not None for x in y) for y in (grads.soft(), grads.hard()))
-        if measure:
-            self._measure_here(hard)
+    def gradient(self, table: Table, blocks: list[Block], out: Block, measure: bool) -> None:
+        """Write the logits' gradient to `out`. With `measure`, fill the statistics on the way."""
+        if table.token_inputs.soft_temperature is None:
+            self._run(table, blocks, measure, out)
+            return
+        # One kernel writes the sum of both softmaxes' gradients.
+        (soft, _), (hard, again) = _split(table, blocks)
+        has_soft, has_hard = (any(x is not None for x in y.stat_grads) for y in (soft, hard))
+        self._run(hard, again, measure)
         if has_soft:
-            term = HardTerm(hard.blocks[0], hard.token_inputs, hard.stats, grads.hard())
-            self._gradient(soft, grads.soft(), out, measure, term if has_hard else None)
+            term = HardTerm(again[0], hard.token_inputs, hard.stats, hard.stat_grads)
+            self._run(soft, blocks, measure, out, term if has_hard else None)
+        else:
+            self._run(soft, blocks, measure)
+            self._run(hard, again, False, out)
+
+    def _run(
+        self,
+        table: Table,
+        blocks: list[Block],
+        measure: bool,
+        out: Block | None = None,
+        hard: HardTerm | None = None,
+    ) -> None:
+        token_inputs, stats, block = table.token_inputs, table.stats, blocks[0]
+        stat_grads: Stats | None = None if out is None else table.stat_grads
+        measure = measure and (len(blocks) == 2 or not block.measured)
+        if not block.classes or not (measure or out):
             return
-        if measure:
-            self._measure_here(soft)
-        self._gradient(hard, grads, out, False, None)
-
-    def sparsify(self, chunk: Chunk, masses: Block, out: Sparse) -> None:
-        """Fill `out` with an unbiased sample of `masses`."""
-        for strip, part in self._strips(chunk._replace(blocks=[masses])):
-            self.backend.sparsify(part.blocks[0], part.token_inputs, take(out, strip))
-
-    def _measure_here(self, chunk: Chunk) -> None:
-        """Fill the statistics for this rank's classes."""
-        for _, (_, token_inputs, stats, blocks) in self._strips(chunk):
-            if (divergence := self.spec.divergence) is not None and len(blocks) == 2:
-                self.backend.divergence(blocks[0], blocks[1], divergence, token_inputs, stats, True)
-            elif not blocks[0].measured:
-                self.backend.softmax_stats(blocks[0], token_inputs, stats)
-
-    def _strips(self, chunk: Chunk) -> Iterator[tuple[slice | None, Chunk]]:
-        """Each strip of rows and its part of the chunk. None stands for all the rows."""
-        source, token_inputs, stats, blocks = chunk
-        block = blocks[0]
-        count = (block.values if block.places is None else block.places).shape[0]
-        if not count or not block.classes:
-            return
-        rows = count
-        if self.strip_entries:
-            rows = self.spec.options.strip_rows or max(self.strip_entries // block.classes, 1)
-        if rows >= count:
-            yield None, chunk
-            return
-        for strip in cut(count, rows):
-            parts = [take_block(side, strip) for side in blocks]
-            yield strip, Chunk(source, take(token_inputs, strip), take(stats, strip), parts)
+        arguments = token_inputs, stats, measure, stat_grads, out, hard
+        if self.divergence is not None and len(blocks) == 2:
+            self.backend.divergence(block, blocks[1], self.divergence, *arguments)
+        else:
+            self.backend.softmax(block, *arguments)
 
 
-def _split(chunk: Chunk) -> tuple[Chunk, Chunk]:
-    """The chunk's soft and hard softmax. A fused matmul has stored and measured the soft one."""
-    source, token_inputs, stats, blocks = chunk
+def _split(table: Table, blocks: list[Block]) -> list[tuple[Table, list[Block]]]:
+    """The soft and the hard softmax. A fused matmul has stored and measured the soft one."""
+    token_inputs, stats, stat_grads, positions, _ = table
     again = blocks[0]._replace(measured=False, stored_temperature=token_inputs.soft_temperature)
-    soft = Chunk(source, token_inputs.soft(), stats.soft(), blocks)
-    return soft, Chunk(source, token_inputs.hard(), stats.hard(), [again])
+    return [
+        (Table(token_inputs.soft(), stats.soft(), stat_grads.soft(), positions), blocks),
+        (Table(token_inputs.hard(), stats.hard(), stat_grads.hard(), positions), [again]),
+    ]

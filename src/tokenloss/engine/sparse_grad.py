@@ -4,11 +4,15 @@ import torch
 from torch import Tensor
 
 from tokenloss import parallel
-from tokenloss.backends.matmul import multiply
-from tokenloss.backends.protocol import LogitsSource, Outer, SparseProducts, filled, precise
-from tokenloss.engine.blocks import rows_of
-from tokenloss.engine.saved import Gradients
-from tokenloss.engine.spec import NeedsGrad
+from tokenloss.backends.protocol import (
+    Backend,
+    LogitsSource,
+    Outer,
+    SparseProducts,
+    filled,
+    precise,
+)
+from tokenloss.engine.spec import Gradients, NeedsGrad
 
 
 def flat(inputs: Tensor) -> Tensor:
@@ -23,7 +27,6 @@ class SparseGradient:
         head: the operands, for the `tokens` that were computed.
         products: None if there are no such tokens, or no classes.
         live_indices: those tokens, if they are not all.
-        square: for the products with `uniform`, as in `multiply`.
     """
 
     def __init__(
@@ -31,12 +34,12 @@ class SparseGradient:
         head: LogitsSource,
         tokens: int,
         products: SparseProducts | None,
+        backend: Backend,
         live_indices: Tensor | None = None,
         uniform: Outer | None = None,
-        square: int = 0,
     ) -> None:
         self.head, self.tokens, self.products = head, tokens, products
-        self.live_indices, self.uniform, self.square = live_indices, uniform, square
+        self.live_indices, self.uniform, self.backend = live_indices, uniform, backend
 
     def of_leaves(
         self, source: LogitsSource, needs_grad: NeedsGrad, into: Tensor | None
@@ -65,14 +68,16 @@ class SparseGradient:
         if self.products is None:
             rows.zero_()
         else:
-            table = rows_of(filled(table), slice(0, head.classes))
+            table = filled(table)[: head.classes]
             outer = uniform and Outer(uniform.rows, self._sum(uniform.columns, table))
             self.products.by_token(table, rows, outer)
         if head.shard is not None:
             rows = parallel.sum_(rows, head.shard).to(like.dtype)
         if self.live_indices is None:
-            return rows
-        return flat(like.new_zeros(like.shape)).index_copy_(0, self.live_indices, rows)
+            return rows.view(like.shape)
+        total = like.new_zeros(like.shape)
+        flat(total).index_copy_(0, self.live_indices, rows)
+        return total
 
     def _by_class(self, like: Tensor, table: Tensor | None) -> Tensor:
         if self.products is None:
@@ -91,7 +96,7 @@ class SparseGradient:
         table = out.new_ones(self.tokens, 1, dtype=head.dtype) if table is None else flat(table)
         table = table.to(head.dtype)
         outer = uniform and Outer(uniform.columns, self._sum(uniform.rows, table))
-        self.products.by_class(table, rows_of(out, slice(0, head.classes)), outer, add)
+        self.products.by_class(table, out[: head.classes], outer, add)
 
     def _sum(self, weights: Tensor, table: Tensor) -> Tensor:
         """`weights @ table`. As two narrow halves, the weights keep their digits in a matmul."""
@@ -99,5 +104,5 @@ class SparseGradient:
         size = weights.abs().amax().clamp(min=1e-30)
         high = (weights / size).to(table.dtype)
         halves = torch.stack([high, (weights / size - high).to(table.dtype)])
-        multiply(halves, table, total, add=False, square=self.square)
+        self.backend.multiply(halves, table, total, add=False)
         return total.sum(0) * size

@@ -2,25 +2,32 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from tokenloss.backends.protocol import (
+    ClippedPolicy,
     Divergence,
     Divisor,
     LogitsSource,
-    Sparse,
     Stats,
     TokenInputs,
     filled,
-    precise,
     traceable,
 )
+from tokenloss.backends.rows import PerToken
 
 NeedsGrad = tuple[bool, ...]
 """Which of a source's inputs, weight, bias, u and b get a gradient."""
+
+Gradients = tuple[Tensor | None, ...]
+"""Of a source's inputs, weight, bias, u and b."""
+
+Held = dict[str, Tensor]
+Shapes = dict[str, tuple[tuple[int, ...], torch.dtype]]
+"""Buffers by name, and the shape and dtype of each."""
 
 
 @traceable
@@ -48,50 +55,27 @@ class LossSpec(NamedTuple):
     reported: tuple[str, ...] = ()  # further fields, which get none
     teacher: LogitsSource | None = None
     divergence: Divergence | None = None
+    ignore_index: int | None = None  # masks the tokens with this target, whatever the mask says
 
     @property
     def tokens(self) -> int:
         return math.prod(self.student.inputs.shape[:-1])
 
     @property
-    def columns(self) -> list[str]:
-        """Every field of `Stats` that forward fills."""
-        names = [*self.differentiable, *self.reported, "row_offset", "log_total"]
-        if self.token_inputs.target is not None:
-            names.append("logprob")
-        if self.student.shard is not None and "argmax" in names:
-            names.append("top")
-        if self.token_inputs.ids is not None:
-            names += ["id_logprobs", "rest_logprob"]
-        if self.divergence is not None:
-            names.append("dlogp_sum")
-            if self.divergence.kind != "soft":
-                names += ["teacher_row_offset", "teacher_log_total"]
-        if self.token_inputs.soft_temperature is not None:
-            names += ["soft_row_offset", "soft_log_total"]
-        return list(dict.fromkeys(names))
+    def live(self) -> Tensor | None:
+        """Which tokens count, or None if all do."""
+        mask, target = self.token_inputs[:2]
+        if target is None or self.ignore_index is None:
+            return mask
+        return target != self.ignore_index if mask is None else mask & (target != self.ignore_index)
 
     @property
-    def is_paired(self) -> bool:
-        """Whether a row kernel works on two distributions at once."""
-        return self.teacher is not None or self.token_inputs.soft_temperature is not None
+    def published(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.differentiable + self.reported))
 
     @property
-    def is_sampled(self) -> bool:
-        return self.token_inputs.uniform is not None
-
-    @property
-    def waits_for_scale(self) -> bool:
-        """Whether streamed gradients stay in fp32, as fp16 would underflow before a loss scale."""
-        return self.student.weight is not None and self.student.dtype == torch.float16
-
-    @property
-    def sides(self) -> list[LogitsSource]:
-        return [self.student] if self.teacher is None else [self.student, self.teacher]
-
-    @property
-    def heads(self) -> list[LogitsSource]:
-        return [side for side in self.sides if side.weight is not None]
+    def sides(self) -> tuple[LogitsSource, ...]:
+        return (self.student,) if self.teacher is None else (self.student, self.teacher)
 
 
 class Objective(Protocol):
@@ -105,14 +89,20 @@ class Objective(Protocol):
 
 
 class WeightedSum(NamedTuple):
-    """The objective whose per-token inputs are its own gradients, known before any logit is."""
+    """Statistics times their weights, which are numbers or have one entry for each token.
+
+    With `has_z_loss`, the logsumexp is among the fields, and one more weight multiplies its square.
+    """
 
     fields: tuple[str, ...]
+    has_z_loss: bool = False
 
-    def losses(self, stats: Stats, *weights: Tensor) -> Tensor:
+    def losses(self, stats: Stats, *weights: Tensor | float) -> Tensor:
         total = weights[0] * getattr(stats, self.fields[0])
         for index in range(1, len(self.fields)):
             total = total + weights[index] * getattr(stats, self.fields[index])
+        if self.has_z_loss:
+            total = total + weights[-1] * filled(stats.logsumexp).square()
         return total
 
 
@@ -122,33 +112,44 @@ class Reduction(NamedTuple):
     A divisor of None is their count. With no live token the result is 0, whatever the divisor.
     """
 
-    objective: Objective
-    per_token: tuple[Tensor | None, ...]
+    objective: Any  # an `Objective`
+    per_token: tuple[Tensor | float | None, ...]
     divisor: Divisor
+    metrics: tuple[str, ...] = ()  # names the means of `objective.metrics(stats, *per_token)`
+    policy: ClippedPolicy | None = None  # the objective again, if a kernel has its formula
 
     @property
-    def is_linear(self) -> bool:
-        return isinstance(self.objective, WeightedSum)
+    def names(self) -> tuple[str, ...]:
+        """Those of its totals."""
+        return "loss", *self.metrics
 
     @property
-    def weights(self) -> tuple[Tensor, ...]:
-        """The weights of a linear reduction, and nothing for any other."""
-        if not self.is_linear:
-            return ()
-        return tuple([filled(x).contiguous() for x in self.per_token])
+    def needs_graph(self) -> bool:
+        """Whether autograd must see the objective, and on all the tokens at once."""
+        if not isinstance(self.objective, tuple):
+            return True
+        for given in *self.per_token, self.divisor:
+            if isinstance(given, Tensor) and given.requires_grad:
+                return torch.is_grad_enabled()
+        return False
 
-    @property
-    def requires_grad(self) -> bool:
-        return any(
-            isinstance(x, Tensor) and x.requires_grad for x in (*self.per_token, self.divisor)
-        )
-
-    def value(self, stats: Stats, live: Tensor | None) -> Tensor:
-        """In plain PyTorch, and differentiable, from the statistics of all the tokens."""
+    def evaluate(
+        self, stats: Stats, live: Tensor | None, with_stats: bool = True
+    ) -> tuple[list[Tensor], Stats]:
+        """What `engine.total` gives, in plain PyTorch from the statistics of all the tokens."""
         losses = self.objective.losses(stats, *self.per_token)
-        if live is not None and not self.is_linear:
-            losses = losses.where(live, 0)
-        return losses.sum() / safe_divisor(self.divisor, live)
+        losses = losses if live is None else losses.where(live, 0)
+        totals = [losses.sum() / safe_divisor(self.divisor, live)]
+        if self.metrics:
+            totals += self.means(stats, self.per_token, filled(live), filled(live).sum())
+        # Copies, since the objective's backward may need the originals as they are.
+        return totals, mapped(stats, lambda x: x.detach().clone()) if with_stats else Stats()
+
+    def means(self, stats: Stats, per_token: Any, live: Tensor, count: Tensor) -> list[Tensor]:
+        """These tokens' shares of the metrics, which are means over `count` live tokens."""
+        with torch.no_grad():
+            terms = self.objective.metrics(stats, *per_token) if self.metrics else ()
+            return [term.where(live, 0).sum() / count.clamp(min=1) for term in terms]
 
 
 def safe_divisor(divisor: Divisor, live: Tensor | None) -> Tensor | float:
@@ -160,22 +161,6 @@ def safe_divisor(divisor: Divisor, live: Tensor | None) -> Tensor | float:
     return divisor.where(live.any(), 1)
 
 
-def unit_reduction(spec: LossSpec, tokens: int) -> Reduction:
-    """The plain sum of the spec's first statistic."""
-    ones = spec.student.inputs.new_ones(tokens, dtype=precise(spec.student.dtype))
-    return Reduction(WeightedSum(spec.differentiable[:1]), (ones,), 1.0)
-
-
-PerToken = TypeVar("PerToken", TokenInputs, Stats, Sparse)
-
-
 def mapped(table: PerToken, change: Callable[[Tensor], Tensor]) -> PerToken:
     """The same table with each of its columns changed."""
     return type(table)(*[None if column is None else change(column) for column in table])
-
-
-def take(table: PerToken, tokens: Tensor | slice | None) -> PerToken:
-    """The same table for some of its tokens. A slice gives views, and None the table itself."""
-    if tokens is None:
-        return table
-    return type(table)(*[None if column is None else column[tokens] for column in table])

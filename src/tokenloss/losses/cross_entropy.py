@@ -1,12 +1,12 @@
 """Cross-entropy against hard labels."""
 
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from torch import Tensor, nn
 
-from tokenloss.backends.protocol import Stats, filled
+from tokenloss.backends.protocol import filled
 from tokenloss.checks import check_bool, check_constant, check_floating, check_integer, check_number
-from tokenloss.engine.spec import Objective, WeightedSum
+from tokenloss.engine.spec import WeightedSum
 from tokenloss.logits import Logits, linear
 from tokenloss.losses.keywords import (
     CrossEntropyKeywords,
@@ -24,13 +24,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack  # `typing` has it from Python 3.11
 
 Result = TypeVar("Result")
-
-
-class _WithZLoss(NamedTuple):
-    rest: WeightedSum
-
-    def losses(self, stats: Stats, z_weight: Tensor, *weights: Tensor) -> Tensor:
-        return self.rest.losses(stats, *weights) + z_weight * filled(stats.logsumexp).square()
 
 
 @overload
@@ -111,14 +104,10 @@ def cross_entropy(
         temperature=temperature,
         shift=shift,
     )
-    is_plain = token_weight is None and weight is None and support is None
-    is_plain = is_plain and not (smoothing or z_loss or return_stats)
-    if is_plain and (results := tokens.short_loss(reduction, normalizer)) is not None:
-        return results[0]
     scales = None if token_weight is None else tokens.per_token("token_weight", token_weight)
 
-    def scaled(factor: float) -> Tensor:
-        return tokens.constant(factor) if scales is None else factor * scales
+    def scaled(factor: float) -> Tensor | float:
+        return tokens.number(factor) if scales is None else factor * scales
 
     stat_grads, mass = {"logprob": scaled(smoothing - 1)}, None
     if weight is not None:
@@ -131,11 +120,11 @@ def cross_entropy(
     elif smoothing:
         stat_grads.update(logsumexp=scaled(smoothing), mean_logit=scaled(-smoothing))
 
+    if z_loss:  # The engine adds this term's gradient to that of the logsumexp.
+        stat_grads.setdefault("logsumexp", 0.0)
     fields, per_token = tuple(stat_grads), tuple(stat_grads.values())
-    objective: Objective = WeightedSum(fields)
-    if z_loss:
-        objective, per_token = _WithZLoss(WeightedSum(fields)), (scaled(z_loss), *per_token)
-        fields = fields if smoothing else (*fields, "logsumexp")
+    objective = WeightedSum(fields, has_z_loss=z_loss > 0)
+    per_token = (*per_token, scaled(z_loss)) if z_loss else per_token
     spec = tokens.spec(fields, names if return_stats else ())
     loss, stats = tokens.reduce(
         spec, objective, per_token, reduction, normalizer, mass, bool(return_stats)

@@ -124,7 +124,7 @@ def distillation_loss(
     comparison = compare(tokens, spec, teacher, divergence, beta, "temperature", temperature)
 
     if token_weight is None:
-        weights = tokens.constant(-hard_weight), tokens.constant(soft_weight)
+        weights = tokens.number(-hard_weight), tokens.number(soft_weight)
     else:
         scales = tokens.per_token("token_weight", token_weight)
         weights = -hard_weight * scales, soft_weight * scales

@@ -149,7 +149,7 @@ def _diverge(
     reduction: str,
     normalizer: float | Tensor | None,
 ) -> Tensor:
-    per_token: tuple[Tensor, ...] = (_weights(tokens, token_weight),)
+    per_token: tuple[Tensor | float, ...] = (_weights(tokens, token_weight),)
     objective: Objective
     if isinstance(teacher, TopK):
         ids, buckets = buckets_of(teacher, tokens, "temperature", temperature)
@@ -162,10 +162,8 @@ def _diverge(
     return tokens.reduce(spec, objective, per_token, reduction, normalizer)[0]
 
 
-def _weights(tokens: Tokens, token_weight: Tensor | None) -> Tensor:
-    if token_weight is None:
-        return tokens.constant(1.0)
-    return tokens.per_token("token_weight", token_weight)
+def _weights(tokens: Tokens, token_weight: Tensor | None) -> Tensor | float:
+    return 1.0 if token_weight is None else tokens.per_token("token_weight", token_weight)
 
 
 def paired_spec(
@@ -286,7 +284,7 @@ class AgainstBuckets(NamedTuple):
     def of(cls, teacher: TopK, divergence: Divergence) -> "AgainstBuckets":
         return cls(divergence, rounding=8 * torch.finfo(teacher.logprobs.dtype).eps)
 
-    def losses(self, stats: Stats, weight: Tensor, ids: Tensor, teacher: Tensor) -> Tensor:
+    def losses(self, stats: Stats, weight: Tensor | float, ids: Tensor, teacher: Tensor) -> Tensor:
         return weight * self.divergences(stats, ids, teacher)
 
     def divergences(self, stats: Stats, ids: Tensor, teacher: Tensor) -> Tensor:
@@ -302,6 +300,6 @@ class AgainstBuckets(NamedTuple):
 
         shares, pulls = terms(self.divergence, student.detach(), teacher)
         # The pulls are the derivatives, and unlike autograd's they are finite at -inf.
-        student = student.where(student.isfinite(), 0)
+        student = student.where(student != -math.inf, 0)
         moved = pulls.nan_to_num(math.nan) * (student - student.detach())
         return (shares + moved).sum(1)

@@ -36,7 +36,7 @@ class _UserObjective:
 
     def losses(self, stats: Stats, *per_token: Tensor) -> Tensor:
         columns = [*(getattr(stats, name) for name in self.names), *per_token]
-        like = filled(stats.row_offset)
+        like = filled(stats.logsumexp)
         if self.places is not None:
             losses = self._call([x[self.places] for x in columns], self.places)
             return torch.zeros_like(like).index_put((self.places,), losses.to(like.dtype))

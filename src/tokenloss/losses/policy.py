@@ -23,6 +23,7 @@ from tokenloss.losses.surrogates import Method, Surrogate, token_log_ratio
 from tokenloss.tokens import Tokens
 
 _METHODS = get_args(Method)
+_METRICS = "kl", "clip_fraction"
 
 
 @dataclass(frozen=True)
@@ -153,45 +154,28 @@ def policy_loss(
         "token_weight": token_weight,
     }
     given = [x if x is None else flat.flat(name, x).to(flat.dtype) for name, x in named.items()]
-    if aggregate == "token" and support is None and policy.has_kernel:
-        results = flat.short_loss("mean", normalizer, policy.for_kernel(*given))
-        if results is not None:
-            loss, logprobs, entropy, kl, clip_fraction = results
-            shaped = logprobs.view(flat.shape), entropy.view(flat.shape)
-            return PolicyOutput(loss, *shaped, kl, clip_fraction)
-
-    advantage = flat.blank(filled(given[0]))
-    old, ref, weight = (x if x is None else flat.blank(x) for x in given[1:])
-    live = filled(flat.live)
+    kernel = policy.for_kernel() if aggregate == "token" and support is None else None
+    # The kernel reads no masked token's inputs. In a formula, their garbage could reach a gradient.
+    if kernel is None or any(x is not None and x.requires_grad for x in given):
+        given = [x if x is None else flat.blank(x) for x in given]
     share, divisor = None, flat.divisor(normalizer)
     if aggregate == "sequence":
-        share = flat.blank(1 / _sequence_sums(live.to(flat.dtype), flat))
+        share = flat.blank(1 / _sequence_sums(filled(flat.live).to(flat.dtype), flat))
         if normalizer is None:
-            divisor = _by_sequence(live, flat).any(1).sum().clamp(min=1)
-    per_token = advantage, old, ref, weight, share
+            divisor = _by_sequence(filled(flat.live), flat).any(1).sum().to(flat.dtype)
     spec = flat.spec(("logprob", "entropy") if entropy_coef != 0 else ("logprob",), ("entropy",))
     if method in ("gspo", "vespo"):  # A token's loss needs its whole sequence, so it cannot stream.
         stats = flat.statistics(spec)
-        log_ratio = _sequence_sums(token_log_ratio(filled(stats.logprob), old), flat)
+        log_ratio = _sequence_sums(token_log_ratio(filled(stats.logprob), given[1]), flat)
         if method == "gspo":
-            log_ratio = log_ratio / _sequence_sums(live.to(flat.dtype), flat).clamp(min=1)
-        log_ratio = flat.blank(log_ratio)
-        loss = flat.blank(policy.losses(stats, *per_token, log_ratio)).sum() / divisor
+            lengths = _sequence_sums(filled(flat.live).to(flat.dtype), flat)
+            log_ratio = log_ratio / lengths.clamp(min=1)
+        reduction = Reduction(policy, (*given, share, flat.blank(log_ratio)), divisor, _METRICS)
+        (loss, kl, clip_fraction), stats = reduction.evaluate(stats, flat.live)
     else:
-        loss, stats = flat.total(spec, Reduction(policy, per_token, divisor))
-        log_ratio = token_log_ratio(filled(stats.logprob), old)
-
-    with torch.no_grad():
-        count = flat.divisor(None)
-        kl = (
-            loss.new_zeros(())
-            if ref is None
-            else policy.kl_term(filled(stats.logprob), old, ref).sum() / count
-        )
-        clip_fraction = (policy.clipped(log_ratio, advantage) & live).sum(dtype=flat.dtype) / count
-        logprobs, entropy = (
-            flat.unflatten(x.clone()) for x in (filled(stats.logprob), filled(stats.entropy))
-        )
+        reduction = Reduction(policy, (*given, share), divisor, _METRICS, kernel)
+        (loss, kl, clip_fraction), stats = flat.total(spec, reduction)
+    logprobs, entropy = flat.unflatten(filled(stats.logprob)), flat.unflatten(filled(stats.entropy))
     return PolicyOutput(loss, logprobs, entropy, kl, clip_fraction)
 
 

@@ -15,7 +15,7 @@ from tokenloss.backends.protocol import LogitsSource, Stats, TokenInputs, filled
 from tokenloss.backends.support import is_outside, narrowed
 from tokenloss.checks import can_read
 from tokenloss.engine.listed import listed_logits, support_table
-from tokenloss.engine.spec import LossSpec, Options, Reduction, mapped
+from tokenloss.engine.spec import LossSpec, Options, Reduction
 from tokenloss.logits import Logits
 from tokenloss.losses.ids import checked_ids
 from tokenloss.tokens import Tokens
@@ -96,14 +96,12 @@ class SupportTokens(Tokens):
 
     def total(
         self, spec: LossSpec, reduction: Reduction, with_stats: bool = True
-    ) -> tuple[Tensor, Stats]:
-        stats = self.statistics(spec)
-        return reduction.value(stats, self.live), mapped(stats, Tensor.detach)
+    ) -> tuple[list[Tensor], Stats]:
+        return reduction.evaluate(self.statistics(spec), self.live, with_stats)
 
     def _of_table(self, spec: LossSpec, logits: Tensor, columns: Tensor | None) -> LossSpec:
         """The same request, of the table's logits."""
-        width = logits.shape[1]
-        table = LogitsSource(logits, None, None, None, None, 1.0, None, width, self.dtype)
+        table = LogitsSource.of_existing(logits)
         differentiable, reported = (
             tuple(x for x in names if x not in _OUTSIDE_THE_ENGINE)
             for names in (spec.differentiable, spec.reported)

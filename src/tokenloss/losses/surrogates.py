@@ -1,13 +1,11 @@
 """Each policy-gradient method's loss for one token."""
 
-import math
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import Stats, filled
-from tokenloss.backends.short import ClippedPolicy
+from tokenloss.backends.protocol import ClippedPolicy, Stats, filled
 
 Method = Literal["reinforce", "ppo", "cispo", "gspo", "sapo", "vespo"]
 
@@ -32,17 +30,12 @@ class Surrogate(NamedTuple):
     unbiased_kl: bool
     entropy_coef: Any  # None for 0
 
-    @property
-    def has_kernel(self) -> bool:
-        """Whether `backends/triton/objectives.py` has this formula too."""
+    def for_kernel(self) -> ClippedPolicy | None:
+        """The same settings, if `backends/triton/objectives.py` has this formula too."""
         is_plain = not self.unbiased_kl and self.entropy_coef is None
-        return is_plain and self.method in ("reinforce", "ppo", "cispo")
-
-    def for_kernel(self, *per_token: Any) -> ClippedPolicy:
-        """Takes the advantage, the old and the reference logprobs, and the weight."""
-        dual_clip = math.inf if self.dual_clip is None else self.dual_clip
-        kl_coef = 0.0 if self.kl_coef is None else self.kl_coef
-        return ClippedPolicy(self.method, self.low, self.high, dual_clip, kl_coef, *per_token)
+        if not is_plain or self.method not in ("reinforce", "ppo", "cispo"):
+            return None
+        return ClippedPolicy(self.method, self.low, self.high, self.dual_clip, self.kl_coef)
 
     def losses(
         self,
@@ -65,6 +58,22 @@ class Surrogate(NamedTuple):
         if self.entropy_coef is not None:
             losses = losses - self.entropy_coef * filled(stats.entropy)
         return losses if share is None else losses * share
+
+    def metrics(
+        self,
+        stats: Stats,
+        advantage: Tensor,
+        old: Tensor | None,
+        ref: Tensor | None,
+        weight: Tensor | None,
+        share: Tensor | None,
+        log_ratio: Tensor | None = None,
+    ) -> list[Tensor]:
+        """Each token's KL term, and 1 where its policy term is clipped."""
+        logprob = filled(stats.logprob)
+        log_ratio = token_log_ratio(logprob, old) if log_ratio is None else log_ratio
+        kl = torch.zeros_like(logprob) if ref is None else self.kl_term(logprob, old, ref)
+        return [kl, self.clipped(log_ratio, advantage).to(logprob.dtype)]
 
     def kl_term(self, logprob: Tensor, old: Tensor | None, ref: Tensor) -> Tensor:
         gap = ref - logprob

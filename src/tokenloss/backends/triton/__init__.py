@@ -9,14 +9,15 @@ import torch
 import triton
 from torch.torch_version import TorchVersion
 
-from tokenloss.backends.matmul import is_out_of_memory
-from tokenloss.backends.protocol import Block, Int8Operands, LogitsSource, Stats, TokenInputs
+from tokenloss.backends.matmul import Multiplier, is_out_of_memory
+from tokenloss.backends.protocol import LogitsSource
 from tokenloss.backends.triton import (
     bases,
     divergence,
     dots,
     draw,
     gather,
+    objectives,
     popular,
     project,
     quantize,
@@ -29,7 +30,6 @@ from tokenloss.backends.triton import (
 )
 from tokenloss.backends.triton.launch import FUSING
 from tokenloss.backends.triton.numerics import INTERPRETED
-from tokenloss.backends.triton.short import TritonShortCalls
 from tokenloss.backends.triton.tiling import Card, tiling_for
 
 
@@ -76,13 +76,16 @@ def describe_card(device: torch.device) -> Card:
     return Card(card.multi_processor_count, card.major, card.shared_memory_per_block_optin)
 
 
-class TritonBackend:
+class TritonBackend(Multiplier):
     name = "triton"
-    rounded_sums = 4  # at eight, the error passes eager PyTorch's
+    rounded_sums = 4, 8
 
     divergence = staticmethod(divergence.divergence)
     select = staticmethod(select.select)
-    softmax_grad = staticmethod(softmax.softmax)
+    weighted_sum = staticmethod(objectives.weighted_sum)
+    policy_loss: Any = staticmethod(objectives.policy_loss)
+    softmax = staticmethod(softmax.softmax)
+    swap_rows = staticmethod(scale.swap_rows)
     fix_target_grad = staticmethod(target_grad.fix_target_grad)
     draw = staticmethod(draw.draw)
     sparsify = staticmethod(sparsify.sparsify)
@@ -97,34 +100,10 @@ class TritonBackend:
         card = describe_card(device)
         self.tiling = tiling = tiling_for(card)
         self.scale_rows = partial(scale.scale_rows, cores=card.cores)
-        self.has_short_calls = tiling is not None
         if tiling is not None:
-            self.short = TritonShortCalls(device, card, tiling)
-
-    def project(
-        self,
-        head: LogitsSource,
-        token_inputs: TokenInputs,
-        block: Block,
-        stats: Stats,
-        measure: bool,
-    ) -> None:
-        assert self.tiling is not None
-        project.project(head, token_inputs, block, stats, measure, self.tiling)
-
-    def project_int8(
-        self,
-        head: LogitsSource,
-        quantized: Int8Operands,
-        token_inputs: TokenInputs,
-        block: Block,
-        stats: Stats,
-    ) -> None:
-        assert self.tiling is not None
-        project.project(head, token_inputs, block, stats, True, self.tiling, quantized)
-
-    def temporaries(self, paired: bool) -> int:
-        return 0
+            self.project = partial(project.project, tiling=tiling)
+        # About 1.7 ms of matmuls. Below that, skipping costs the host more than it saves the GPU.
+        self.work_worth_skipping = card.cores * (1.4e9 if tiling and tiling.has_tma else 3.5e8)
 
     def sparse_bytes(self, head: LogitsSource, tokens: int, count: int) -> int:
         classes, width = head.planned_classes, head.inputs.shape[-1]
@@ -136,13 +115,5 @@ class TritonBackend:
         aligned = head.inputs.shape[-1] % 8 == 0
         return self.tiling is not None and head.dtype.itemsize == 2 and aligned
 
-    has_int8 = fuses
-
     def gradient_dtype(self, head: LogitsSource) -> torch.dtype:
         return head.dtype
-
-    def softmax_stats(self, block: Block, token_inputs: TokenInputs, stats: Stats) -> None:
-        softmax.softmax(block, token_inputs, stats, None, None, measure=True)
-
-    def clear_target_grad(self, block: Block, token_inputs: TokenInputs, stats: Stats) -> None:
-        target_grad.fix_target_grad(block, token_inputs, stats, Stats(), None)

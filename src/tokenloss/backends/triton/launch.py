@@ -1,16 +1,19 @@
 """Launches a kernel again without Triton's search for its variant, to save time on the host."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import triton
-from torch import Tensor
+from torch import Tensor, nn
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from tokenloss.backends.triton.numerics import ON_NVIDIA
 
 _MOST_REMEMBERED = 512
+_PLAIN_TENSORS = Tensor, nn.Parameter  # found faster than by `isinstance`
+_sequences: dict[tuple, dict] = {}
 
 FUSING: dict[str, Any] = {"enable_fp_fusion": True}
 """Multiplies and adds may fuse. Each launch must say, since Triton 3.10 changes the default."""
@@ -22,32 +25,33 @@ def remembering(kernel: Any) -> Any:
     return _Launcher(kernel) if ON_NVIDIA else kernel
 
 
-def launch(kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
-    """The ordinary launch, in the form of `Launches.run`."""
-    kernel[(programs,)](*arguments, **constants)
+def split_numbers(values: Sequence[Any]) -> tuple[tuple[Tensor | None, ...], tuple[float, ...]]:
+    """Each value as a tensor or None, and as a float. A kernel reads the pair with `number_of`."""
+    tensors, numbers = [], []
+    for value in values:
+        is_tensor = isinstance(value, Tensor)
+        tensors.append(value if is_tensor else None)
+        numbers.append(0.0 if is_tensor else float(value or 0))
+    return tuple(tensors), tuple(numbers)
 
 
-class Launches:
-    """Remembers the compiled kernels of a function's first call, and reuses them in later calls.
+def launches_for(*arguments: Any) -> Callable[[Any, tuple[int, ...]], Callable[..., None]]:
+    """A function like `kernel[grid]`, for a sequence of kernels that needs only one search.
 
-    Later arguments are not checked. So the caller needs one of these for each combination of dtypes
-    and constants. Once `is_known` is true, it may pass an address in place of a tensor.
+    Whatever Triton may compile a variant for must follow from `arguments`, or be newly allocated.
     """
+    if not ON_NVIDIA:
+        return operator.getitem
+    device = _driver().get_current_device()
+    if len(_sequences) >= _MOST_REMEMBERED:
+        _sequences.clear()
+    return partial(_find, _sequences.setdefault((device, *_describe(arguments)), {}), device)
 
-    def __init__(self, device: int) -> None:
-        self.is_known = False
-        self._device = device
-        self._variants: dict[Any, _Variant] = {}
 
-    def run(self, kernel: Any, programs: int, *arguments: Any, **constants: Any) -> None:
-        if (variant := self._variants.get(kernel)) is not None:
-            variant.run(self._device, (programs, 1, 1), arguments)
-        elif isinstance(variant := kernel[(programs,)](*arguments, **constants), _Variant):
-            self._variants[kernel] = variant
-
-    def finish(self) -> None:
-        """The function has launched all its kernels."""
-        self.is_known = bool(self._variants)
+def _find(variants: dict, device: int, kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+    if (variant := variants.get(kernel)) is not None:
+        return partial(variant.run, device, grid)
+    return lambda *args, **constants: variants.update({kernel: kernel[grid](*args, **constants)})
 
 
 class _Variant(NamedTuple):
@@ -64,9 +68,9 @@ class _Variant(NamedTuple):
         kernel = compiled.function, compiled.packed_metadata, None, None, None
         return cls(compiled.run, _driver().get_current_stream, kernel, constants, compiled)
 
-    def run(self, device: int, grid: tuple[int, ...], arguments: tuple) -> None:
-        launcher, stream_of, kernel, constants, _ = self
-        launcher(*grid, stream_of(device), *kernel, *arguments, *constants)
+    def run(self, device: int, grid: tuple[int, ...], *arguments: Any, **_: Any) -> None:
+        launcher, stream_of, kernel, constants, _compiled = self
+        launcher(*(*grid, 1, 1)[:3], stream_of(device), *kernel, *arguments, *constants)
 
 
 class _Launcher:
@@ -81,11 +85,11 @@ class _Launcher:
     def _launch(self, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> _Variant | None:
         device, described = _driver().get_current_device(), _describe(arguments)
         for place in self._unspecialized:
-            if isinstance(arguments[place], (int, float)):  # Only a number's width matters.
-                described[place] = type(arguments[place]), arguments[place] < 2**31
+            if type(arguments[place]) is int:  # Only its width matters.
+                described[place] = int, -(2**31) <= arguments[place] < 2**31
         key = device, *described, *constants.items()
         if variant := self._variants.get(key):
-            variant.run(device, (*grid, 1, 1)[:3], arguments)
+            variant.run(device, grid, *arguments)
         elif (compiled := self._kernel[grid](*arguments, **constants)) is not None:
             if len(self._variants) >= _MOST_REMEMBERED:
                 self._variants.clear()
@@ -99,15 +103,19 @@ def _driver() -> Any:
 
 
 def _describe(arguments: tuple) -> list:
-    """All that Triton may compile a variant for, and more: numbers count by their values."""
-    return [x if x is None or type(x) is int else _describe_one(x) for x in arguments]
-
-
-def _describe_one(argument: Any) -> tuple:
-    if isinstance(argument, tuple):
-        return tuple(_describe(argument))
-    if isinstance(argument, Tensor):
-        return argument.dtype, argument.data_ptr() % 16
-    if isinstance(argument, TensorDescriptor):
-        return argument.base.dtype, *argument.block_shape
-    return type(argument), argument  # or 1.0 would pass for 1
+    """All that Triton may compile a variant for, and more: integers count by their values."""
+    described = list(arguments)
+    for place, argument in enumerate(arguments):
+        if argument is None or (kind := type(argument)) is int:
+            continue
+        if kind in _PLAIN_TENSORS:
+            described[place] = argument.dtype, argument.data_ptr() % 16
+        elif isinstance(argument, tuple):
+            described[place] = tuple(_describe(argument))
+        elif isinstance(argument, TensorDescriptor):
+            described[place] = argument.base.dtype, *argument.block_shape
+        elif isinstance(argument, Tensor):
+            described[place] = argument.dtype, argument.data_ptr() % 16
+        else:
+            described[place] = float if kind is float else (kind, argument)
+    return described

@@ -3,7 +3,9 @@
 Each tile of classes leaves partial sums, in an order that does not depend on the other tokens.
 """
 
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import triton
@@ -13,7 +15,7 @@ from torch import Tensor
 from tokenloss.backends import protocol
 from tokenloss.backends.protocol import Block, Int8Operands, LogitsSource, TokenInputs, filled
 from tokenloss.backends.triton.estimates import dequantize, exponents_of, scaling_of, with_places
-from tokenloss.backends.triton.launch import launch, remembering
+from tokenloss.backends.triton.launch import remembering
 from tokenloss.backends.triton.numerics import (
     INF,
     LN2,
@@ -42,10 +44,6 @@ class Partials(NamedTuple):
     best: Tensor | None = None
 
 
-def rank_of(head: LogitsSource) -> int:
-    return 0 if head.u is None else head.u.shape[1]
-
-
 def _stages_beside_low_rank(width: int, tiling: Tiling) -> int:
     """Its operands need shared memory too, and Triton stages them if the loop has one step."""
     return tiling.stages - 1 if width > tiling.depth else 1
@@ -53,6 +51,7 @@ def _stages_beside_low_rank(width: int, tiling: Tiling) -> int:
 
 def prepare(
     head: LogitsSource,
+    left: Tensor,
     token_inputs: TokenInputs,
     block: Block,
     view: BlockView,
@@ -61,16 +60,20 @@ def prepare(
     tiling: Tiling,
     quantized: Int8Operands | None = None,
     span: Tensor | None = None,
-) -> Callable[..., None]:
-    """A call that fills `block` and `partials`; with `redo`, only for the rows in `span`."""
-    left, right = head.inputs, filled(head.weight)
+    launch: Callable[..., Callable[..., None]] = operator.getitem,
+) -> tuple[Callable[[], None], Callable[[], None]]:
+    """A launch that fills `block` and `partials`, and one that does so for the rows in `span`.
+
+    `left` takes the place of the head's inputs.
+    """
+    right, rank = filled(head.weight), head.rank
     if quantized is not None:
         left, right = quantized.inputs.integers, quantized.weight.integers
     (tokens, width), tile = left.shape, protocol.TILE
     options = head.bias, head.softcap, head.u, token_inputs.temperature
     outputs = view.tops, partials.moments, partials.totals, partials.weighted
-    has_extras = any(x is not None for x in (*options, *outputs))
-    tiling = variant_of(tiling, width, rank_of(head), quantized is not None, has_extras)
+    has_extras = {*map(type, (*options, *outputs))} != {type(None)}
+    tiling = variant_of(tiling, width, rank, quantized is not None, has_extras)
     inputs = matrix_for(tiling, left, width, [tiling.rows, tiling.depth])
     weight = matrix_for(tiling, right, width, [tiling.tiles * tile, tiling.depth])
     out = None
@@ -88,35 +91,36 @@ def prepare(
         token_inputs,
         row_offsets,
         partials,
+        span,
+        block.row_limit,
     )
-
-    def run(redo: bool = False, launch: Callable[..., None] = launch) -> None:
-        # A redo usually has nothing to do, and even an idle program takes time to start.
-        programs = min(jobs, tiling.programs) if tiling.is_persistent or redo else jobs
-        launch(
-            _matmul,
-            programs,
+    constants = {
+        "WIDTH": width,
+        "RANK": rank,
+        "FORMAT": block.format,
+        "RAGGED": block.classes % tile != 0,
+        "ROWS": tiling.rows,
+        "TILES": tiling.tiles,
+        "DEPTH": tiling.depth,
+        "GROUP": tiling.group * (2 if width <= 1024 else 1),  # narrow rows leave room in L2
+        "HAS_TMA": tiling.has_tma,
+        "ONE_PIPELINE": tiling.is_one_pipeline,
+        "num_warps": tiling.warps,
+        "num_stages": _stages_beside_low_rank(width, tiling) if rank else tiling.stages,
+        "enable_fp_fusion": False,  # so that every variant rounds alike
+    }
+    # A redo usually has nothing to do, and even an idle program takes time to start.
+    few = min(jobs, tiling.programs)
+    return (
+        partial(
+            launch(_matmul, (few if tiling.is_persistent else jobs,)),
             *operands,
-            span,
-            block.row_limit,
-            int(redo),
+            0,
             tokens,
-            WIDTH=width,
-            RANK=rank_of(head),
-            FORMAT=block.format,
-            RAGGED=block.classes % tile != 0,
-            ROWS=tiling.rows,
-            TILES=tiling.tiles,
-            DEPTH=tiling.depth,
-            GROUP=tiling.group * (2 if width <= 1024 else 1),  # narrow rows leave room in L2
-            HAS_TMA=tiling.has_tma,
-            ONE_PIPELINE=tiling.is_one_pipeline,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages if head.u is None else _stages_beside_low_rank(width, tiling),
-            enable_fp_fusion=False,  # so that every variant rounds alike
-        )
-
-    return run
+            **constants,
+        ),
+        partial(launch(_matmul, (few,)), *operands, 1, tokens, **constants),
+    )
 
 
 @remembering

@@ -80,3 +80,11 @@ def dot(left, right, total):
     if INTERPRETED and total.dtype == tl.float32:
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, total, out_dtype=total.dtype)
+
+
+@triton.jit
+def number_of(tensor, number):
+    """A value that `launch.split_numbers` has split."""
+    if tensor is not None:
+        return tl.load(tensor).to(tl.float32)
+    return number

@@ -1,7 +1,7 @@
 """Statistics straight from a head: the small kernels around the fused matmul.
 
-With a target, they run in this order: `pick`, the matmul, `_guard`, the matmul again for the rows
-that `_guard` found (usually none), and `_combine`. `engine.formats.ScaledExp` has the algebra.
+With a target, they run in this order: `_stage`, the matmul, `_guard`, the matmul again for the rows
+that `_guard` found (usually none), and `_combine`. `target_grad.py` has the algebra.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,6 @@ from collections.abc import Callable
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from tokenloss.backends import protocol
 from tokenloss.backends.protocol import (
@@ -20,15 +19,15 @@ from tokenloss.backends.protocol import (
     TokenInputs,
     filled,
 )
-from tokenloss.backends.triton.launch import FUSING, launch, remembering
-from tokenloss.backends.triton.matmul import Partials, prepare, rank_of
-from tokenloss.backends.triton.numerics import INF, LOWEST, as_offset, exp, finite_gap
+from tokenloss.backends.rows import TokenRows
+from tokenloss.backends.triton.launch import FUSING, launches_for, remembering
+from tokenloss.backends.triton.matmul import Partials, prepare
+from tokenloss.backends.triton.numerics import INF, LOWEST, as_offset, exp, finite_gap, narrow
 from tokenloss.backends.triton.refine import refine
 from tokenloss.backends.triton.statistics import blank, finish, is_live, put
 from tokenloss.backends.triton.tiling import Tiling
 from tokenloss.backends.triton.views import (
     TILE,
-    BlockView,
     inv_temperature_of,
     transformed,
     view_of,
@@ -44,23 +43,28 @@ _PER_ROW = {"num_warps": 2, **FUSING}
 
 def project(
     head: LogitsSource,
+    inputs: TokenRows | None,
     token_inputs: TokenInputs,
     block: Block,
     stats: Stats,
-    measure: bool,
+    quantize: Callable[..., Int8Operands] | None,
+    *,
     tiling: Tiling,
-    quantized: Int8Operands | None = None,
 ) -> None:
-    view = view_of(block)
-    if not measure:
-        row_offsets = stats.row_offset if block.format == "exponentials" else None
+    """Fill `block`. Given `inputs`, copy those hidden states for the matmul, and fill `stats` too.
+
+    Otherwise `head.inputs` are ready for the matmul, and `stats` are only read.
+    """
+    view, row_offsets = view_of(block), filled(stats.row_offset)
+    if inputs is None:
+        offsets = row_offsets if block.format == "exponentials" else None
         untargeted = TokenInputs(token_inputs.live, None, token_inputs.temperature)
-        prepare(head, untargeted, block, view, row_offsets, Partials(), tiling)()
+        prepare(head, head.inputs, untargeted, block, view, offsets, Partials(), tiling)[0]()
         return
 
-    inputs, weight, row_offsets = head.inputs, filled(head.weight), filled(stats.row_offset)
-    tokens, width = inputs.shape
-    shape, empty = (tokens, -(-block.classes // protocol.TILE)), row_offsets.new_empty
+    (matrix, places), weight, empty = inputs, head.weight, row_offsets.new_empty
+    rows, width = row_offsets.shape[0], matrix.shape[1]
+    shape, staged = (rows, -(-block.classes // protocol.TILE)), empty(rows, width, dtype=head.dtype)
     partials = Partials(
         sums=empty(shape),
         tops=empty(shape),
@@ -69,51 +73,46 @@ def project(
         weighted=None if stats.weighted_logit is None else empty(shape),
         best=None if stats.argmax is None else empty(shape, dtype=torch.int32),
     )
-    picked = None
-    if token_inputs.target is None:
-        prepare(head, token_inputs, block, view, None, partials, tiling, quantized)()
-    else:
-        picked, span = empty(tokens), empty(2, dtype=torch.int32)
-        operands = inputs, inputs.stride(0), weight, weight.stride(0), width
-        low_rank = head.u, head.b, rank_of(head)
-        _pick[(tokens,)](
-            *operands, *low_rank, view, token_inputs, picked, row_offsets, span, **FUSING
-        )
-        matmul = prepare(
-            head, token_inputs, block, view, row_offsets, partials, tiling, quantized, span
-        )
-        multiply_in_range(matmul, tokens, view, token_inputs, partials, row_offsets, span)
+    picked = span = offsets = None
+    if token_inputs.target is not None:
+        picked, span, offsets = empty(rows), empty(2, dtype=torch.int32), row_offsets
+    source = matrix, *matrix.stride(), places
+    operands = (
+        width,
+        weight,
+        filled(weight).stride(0),
+        head.u,
+        head.b,
+        head.rank,
+        view,
+        token_inputs,
+    )
+    options = block.format, block.row_limit, head.dtype, quantize is None, hash(tiling)
+    launch = launches_for(*source, *operands, stats, *options)
+    launch(_stage, (rows,))(*source, staged, *operands, picked, offsets, span, **FUSING)
+    quantized = quantize and quantize(staged, token_inputs.live)
+    matmul, redo = prepare(
+        head, staged, token_inputs, block, view, offsets, partials, tiling, quantized, span, launch
+    )
+    matmul()
+    if picked is not None:
+        launch(_guard, (rows,))(view, token_inputs, partials.tops, offsets, span, **_PER_ROW)
+        redo()
     if quantized is not None:
-        refine(head, token_inputs, block, partials, None if picked is None else row_offsets)
-    combine(tokens, view, token_inputs, stats, partials, picked)
+        refine(head._replace(inputs=staged), token_inputs, block, partials, offsets)
+    launch(_combine, (rows,))(view, token_inputs, stats, partials, picked, **_PER_ROW)
 
 
-def multiply_in_range(
-    matmul: Callable[..., None],
-    tokens: int,
-    view: BlockView,
-    token_inputs: TokenInputs,
-    partials: Partials,
-    row_offsets: Tensor,
-    span: Tensor,
-    launch: Callable[..., None] = launch,
-) -> None:
-    """Run the matmul, and run it again for any rows whose logits left the safe range."""
-    matmul(launch=launch)
-    launch(_guard, tokens, view, token_inputs, partials.tops, row_offsets, span, **_PER_ROW)
-    matmul(redo=True, launch=launch)
-
-
-def combine(
-    tokens: int,
-    view: BlockView,
-    token_inputs: TokenInputs,
-    stats: Stats,
-    partials: Partials,
-    picked: Tensor | None,
-    launch: Callable[..., None] = launch,
-) -> None:
-    launch(_combine, tokens, view, token_inputs, stats, partials, picked, **_PER_ROW)
+@triton.jit
+def copy_row(values, row_stride, column_stride, places, out, width, factor, live):
+    """This program's row of `out`, from its token's row of `values`. A masked row is 0."""
+    row = tl.program_id(0).to(tl.int64)
+    token = row if places is None else tl.load(places + row, live, 0)
+    for start in range(0, width, _STEP):
+        at = start + tl.arange(0, _STEP)
+        source = values + token * row_stride + at.to(tl.int64) * column_stride
+        entries = tl.load(source, (at < width) & live, 0.0).to(tl.float32)
+        tl.store(out + row * width + at, narrow(entries * factor, out.dtype.element_ty), at < width)
 
 
 @triton.jit
@@ -126,13 +125,17 @@ def _dot(left, right, size):
     return tl.sum(total)
 
 
+@remembering
 @triton.jit
-def pick(
+def _stage(
     inputs,
-    input_stride,
+    row_stride,
+    column_stride,
+    places,
+    staged,
+    width,
     weight,
     weight_stride,
-    width,
     u,
     b,
     rank,
@@ -142,12 +145,24 @@ def pick(
     row_offsets,
     span,
 ):
-    """The target's logit, which is also the row's first offset."""
+    """Copies a token's hidden state to its row, and picks its target's logit."""
     row = tl.program_id(0).to(tl.int64)
+    live = is_live(token_inputs, row)
+    copy_row(inputs, row_stride, column_stride, places, staged, width, 1.0, live)
+    if picked is not None:
+        tl.debug_barrier()  # The dot product reads what other threads have just stored.
+        operands = staged, width, weight, weight_stride
+        _pick(operands, u, b, rank, view, token_inputs, row, picked, row_offsets, span)
+
+
+@triton.jit
+def _pick(operands, u, b, rank, view, token_inputs, row, picked, row_offsets, span):
+    """The target's logit, which is also the row's first offset."""
+    staged, width, weight, weight_stride = operands
     column = tl.load(token_inputs.target + row) - view.vocab_start
     here = (column >= 0) & (column < view.classes)
     column = tl.where(here, column, 0)
-    logit = _dot(inputs + row * input_stride, weight + column * weight_stride, width)
+    logit = _dot(staged + row * width, weight + column * weight_stride, width)
     if u is not None:
         logit += _dot(u + row * rank, b + column * rank, rank)
     logit, _ = transformed(view, logit, column)
@@ -158,9 +173,6 @@ def pick(
     tl.store(row_offsets + row, as_offset(tl.where(here, logit, logit + 0.75 * SAFE_RANGE)))
     if row == 0:
         tl.store(span + tl.arange(0, 2), 0)
-
-
-_pick = remembering(pick)  # The short calls run `pick` inside a kernel of their own.
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from tokenloss.backends import protocol
 from tokenloss.backends.protocol import Block, LogitsSource, TokenInputs, filled
 from tokenloss.backends.triton.estimates import exponents_of, place_of
 from tokenloss.backends.triton.launch import FUSING, remembering
-from tokenloss.backends.triton.matmul import Partials, rank_of
+from tokenloss.backends.triton.matmul import Partials
 from tokenloss.backends.triton.numerics import INF, LN2, LOWEST, exp, narrow
 from tokenloss.backends.triton.statistics import is_live
 from tokenloss.backends.triton.views import TILE, address, inv_temperature_of, transformed, view_of
@@ -40,7 +40,7 @@ def refine(
         partials,
         row_offsets,
         WIDTH=width,
-        RANK=rank_of(head),
+        RANK=head.rank,
         FORMAT=block.format,
         SLOTS=max(1 << (tiles - 1).bit_length(), protocol.REFINED_TILES),
         COLUMNS=_COLUMNS,

@@ -45,12 +45,12 @@ def softmax(
     block: Block,
     token_inputs: TokenInputs,
     stats: Stats,
-    stat_grads: Stats | None,
-    out: Block | None,
     measure: bool,
+    stat_grads: Stats | None = None,
+    out: Block | None = None,
     hard: HardTerm | None = None,
 ) -> None:
-    """Fill `stats` if `measure`. Then, given `stat_grads`, write the logits' gradient to `out`."""
+    """See `Backend.softmax`."""
     ids = None
     if token_inputs.ids is not None:
         bits = _bitmap(token_inputs.ids - block.vocab_start, block.classes) if measure else None

@@ -1,5 +1,6 @@
-"""Short calls give the general path's results, whatever the call before them looked like."""
+"""Calls of one chunk on the fast path, whatever the call before them looked like."""
 
+import contextlib
 import math
 from types import SimpleNamespace
 from unittest import mock
@@ -10,29 +11,23 @@ import torch
 import reference
 import tokenloss as tl
 from reference import HERE, assert_identical, check, make, run
-from schedules import general_path
-from tokenloss.backends import choose_backend
-from tokenloss.engine import short
+from schedules import always_skipping, forcing
+from tokenloss.engine.passes import Pass
+from tokenloss.engine.plan import plan_for
+from tokenloss.losses.surrogates import Surrogate
+from tokenloss.tokens import Tokens
 
 pytest.importorskip("triton", minversion="3.6")
-
-from tokenloss.backends.triton.short import _rounded, _starts, _Table
 
 BF16 = torch.bfloat16
 TRITON = SimpleNamespace(device=HERE.device, backend="triton")
 
 
-@pytest.fixture(params=[math.inf, 0], ids=["all tokens", "live tokens"])
-def short_calls(request, monkeypatch):
-    """Both ways to treat masked tokens. The test fails unless it makes a short call."""
-    device = torch.empty(0, device=HERE.device).device
-    backend = choose_backend("triton", device, (BF16,))
-    if not backend.has_short_calls:
-        pytest.skip("short calls need the fused matmul")
-    monkeypatch.setattr(backend.short, "work_worth_skipping", request.param)
-    with mock.patch.object(short, "loss", wraps=short.loss) as loss:
-        yield loss
-    assert loss.called
+@pytest.fixture(params=[False, True], ids=["all tokens", "live tokens"])
+def skips(request):
+    """Both ways to treat masked tokens."""
+    with always_skipping() if request.param else contextlib.nullcontext():
+        yield request.param
 
 
 @pytest.mark.parametrize(
@@ -47,13 +42,13 @@ def short_calls(request, monkeypatch):
     ],
     ids=["plain", "frozen head", "frozen body", "softcap", "negative", "cold"],
 )
-def test_cross_entropy(short_calls, head, options):
+def test_cross_entropy(skips, head, options):
     problem = make(TRITON, dtype=BF16, **head)
     target = problem.ignoring(options.get("ignore_index", -100))
     check(tl.cross_entropy, reference.cross_entropy, problem, target, **options)
 
 
-def test_autocast_a_mask_and_a_normalizer_on_the_device(short_calls):
+def test_autocast_a_mask_and_a_normalizer_on_the_device(skips):
     problem = make(TRITON)
     options = {"mask": problem.mask(), "normalizer": torch.tensor(5, device=HERE.device)}
     check(
@@ -62,7 +57,7 @@ def test_autocast_a_mask_and_a_normalizer_on_the_device(short_calls):
 
 
 @pytest.mark.parametrize("live", [0, 17] if HERE.device == "cpu" else [0, 1, 17, 33])
-def test_masked_tokens_and_padding_leave_no_trace(short_calls, live):
+def test_masked_tokens_and_padding_leave_no_trace(skips, live):
     """33 tokens take 34 rows."""
     problem = make(TRITON, dtype=BF16, tokens=(33,), classes=130, width=8)
     mask = problem.uniform().argsort() < live
@@ -80,7 +75,7 @@ def test_masked_tokens_and_padding_leave_no_trace(short_calls, live):
 
 
 @pytest.mark.parametrize("source", ["linear", "dense"])
-def test_a_second_backward_gives_the_same_and_leaves_the_first_alone(short_calls, source):
+def test_a_second_backward_gives_the_same_and_leaves_the_first_alone(skips, source):
     problem = make(TRITON, source, BF16)
     loss, leaves = tl.cross_entropy(problem.lazy(), problem.ignoring()), [*problem.tensors.values()]
     first = torch.autograd.grad(2 * loss, leaves, retain_graph=True)
@@ -91,7 +86,7 @@ def test_a_second_backward_gives_the_same_and_leaves_the_first_alone(short_calls
 
 
 @pytest.mark.parametrize("source", ["linear", "dense"])
-def test_the_labels_may_change_before_backward(short_calls, source):
+def test_the_labels_may_change_before_backward(skips, source):
     problem = make(TRITON, source, BF16)
     target, leaves = problem.ignoring(), [*problem.tensors.values()]
     loss = tl.cross_entropy(problem.lazy(), target)
@@ -100,7 +95,6 @@ def test_the_labels_may_change_before_backward(short_calls, source):
     assert_identical(torch.autograd.grad(loss, leaves), before)
 
 
-@pytest.mark.parametrize("short_calls", [math.inf], indirect=True)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 @pytest.mark.parametrize(
     ("head", "options"),
@@ -111,7 +105,7 @@ def test_the_labels_may_change_before_backward(short_calls, source):
     ],
     ids=["plain", "padded", "softcap"],
 )
-def test_existing_logits_without_a_gradient(short_calls, mode, head, options):
+def test_existing_logits_without_a_gradient(mode, head, options):
     frozen = ("logits",) if mode is torch.enable_grad else ()
     problem = make(TRITON, "dense", frozen=frozen, **head)
     target, before = problem.ignoring(), problem.tensors["logits"].detach().clone()
@@ -123,7 +117,7 @@ def test_existing_logits_without_a_gradient(short_calls, mode, head, options):
     assert_identical(problem.tensors["logits"].detach(), before)
 
 
-def test_a_hook_that_rounds_saved_activations_spoils_nothing(short_calls):
+def test_a_hook_that_rounds_saved_activations_spoils_nothing(skips):
     problem = make(TRITON, dtype=BF16)
     expected = run(tl.cross_entropy, problem, problem.ignoring())
     with torch.autograd.graph.saved_tensors_hooks(
@@ -132,7 +126,7 @@ def test_a_hook_that_rounds_saved_activations_spoils_nothing(short_calls):
         assert_identical(run(tl.cross_entropy, problem, problem.ignoring()), expected)
 
 
-def test_a_frozen_head_keeps_only_the_gradient(short_calls):
+def test_a_frozen_head_keeps_only_the_gradient(skips):
     problem, saved = make(TRITON, frozen=("weight",)), []
     with (
         torch.autocast(HERE.device, BF16),
@@ -142,7 +136,7 @@ def test_a_frozen_head_keeps_only_the_gradient(short_calls):
     assert saved == [problem.tensors["hidden"].shape]
 
 
-def test_a_weight_that_changes_before_backward_is_refused(short_calls):
+def test_a_weight_that_changes_before_backward_is_refused(skips):
     problem = make(TRITON, dtype=BF16)
     loss = tl.cross_entropy(problem.lazy(), problem.target)
     problem.tensors["weight"].detach().mul_(2)
@@ -168,25 +162,24 @@ def policy_inputs(problem):
     ],
     ids=["reinforce", "ppo", "dual clip", "cispo"],
 )
-def test_the_policy_kernel_has_the_formula_of_the_general_path(short_calls, options):
+def test_the_policy_kernel_has_the_formula_in_pytorch(skips, options):
     """`tests/losses/test_policy.py` compares each of them with float64."""
     problem = make(TRITON, dtype=BF16, tokens=(2, 6), classes=130, width=8)
     advantages = problem.uniform(-1.5, 1.5, seed=6).round()  # some are 0
     options = options | policy_inputs(problem) | {"token_weight": problem.uniform(seed=7)}
     found = run(tl.policy_loss, problem, problem.target, advantages, **options)
-    with general_path():
+    with mock.patch.object(Surrogate, "for_kernel", return_value=None):
         general = run(tl.policy_loss, problem, problem.target, advantages, **options)
     torch.testing.assert_close(found, general)
     assert_identical(found["logprobs"], general["logprobs"])
 
 
-@pytest.mark.parametrize("short_calls", [math.inf], indirect=True)
 @pytest.mark.parametrize("autocast", [None, BF16])
-def test_a_sampled_gradient_is_that_of_the_general_path(short_calls, autocast):
+def test_a_sampled_gradient_is_the_same_in_several_chunks(autocast):
     """Both compute every token, so they give each the same random number."""
     head = {"grad_samples": 16, "skip_masked": False, "vocab_size": 120, "softcap": 9.0}
     dtype = torch.float32 if autocast else BF16
-    problem = make(TRITON, dtype=dtype, classes=130, width=8, **head)
+    problem = make(TRITON, dtype=dtype, tokens=(18,), classes=130, width=8, **head)
 
     def step():
         torch.manual_seed(0)
@@ -194,11 +187,11 @@ def test_a_sampled_gradient_is_that_of_the_general_path(short_calls, autocast):
         return run(tl.cross_entropy, problem, target, temperature=0.7, autocast=autocast)
 
     found = step()
-    with general_path():
+    with forcing("stream"):
         torch.testing.assert_close(found, step())
 
 
-def test_calls_that_share_launches_may_differ_in_length_and_alignment(short_calls):
+def test_calls_that_share_launches_may_differ_in_length_and_alignment(skips):
     """On a card, all but the first call skip Triton's look at their arguments."""
     problem = make(TRITON, dtype=BF16, tokens=(17,), classes=130, width=8)
     (hidden, weight), mask = problem.tensors.values(), problem.mask()
@@ -209,14 +202,24 @@ def test_calls_that_share_launches_may_differ_in_length_and_alignment(short_call
         check(tl.cross_entropy, reference.cross_entropy, part, **labels)
 
 
-def test_the_addresses_are_those_of_the_tensors():
-    memory = torch.empty(_starts(301)[-1], 48, dtype=torch.int32)
-    tensors, addresses = (_Table.of(memory, 301, as_addresses) for as_addresses in (False, True))
-    assert [x.data_ptr() for x in tensors] == list(addresses)
-    assert all(address % 16 == 0 for address in addresses)
-    assert [len(x) for x in (tensors.target, tensors.remainder, tensors.moments)] == [48, 48, 144]
+def padded_pass(tokens):
+    problem = make(TRITON, dtype=BF16, tokens=(tokens,))
+    spec = Tokens(problem.lazy(), problem.target).spec(("logprob",), ("entropy",))
+    one_pass = Pass(spec, plan_for(spec, (True,) * 2 + (False,) * 3, None, "eager"))
+    if not one_pass.plan.pads:
+        pytest.skip("only the fused matmul pads its rows")
+    return one_pass, spec
+
+
+def test_the_vectors_share_one_allocation_and_are_aligned():
+    one_pass, spec = padded_pass(33)
+    with torch.no_grad():
+        vectors = [x for x in one_pass.forward(spec, None)[0].stats if x is not None]
+    assert len({x.untyped_storage().data_ptr() for x in vectors}) == 1
+    assert [(len(x), x.data_ptr() % 16) for x in vectors] == [(34, 0)] * 4
 
 
 def test_rounding_adds_few_rows_and_makes_few_sizes():
-    assert all(0 <= _rounded(x, x) - x <= x / 16 for x in range(1, 5000))
-    assert len({_rounded(x, 2048) for x in range(1, 2049)}) == 32
+    rounded = padded_pass(1)[0].plan.rounded
+    assert all(0 <= rounded(x, x) - x <= x / 16 for x in range(1, 5000))
+    assert len({rounded(x, 2048) for x in range(1, 2049)}) == 32
