@@ -9,9 +9,9 @@ import torch.nn.functional as F
 
 import reference
 import tokenloss
-from losses import test_support
+from engine.sparse_problems import EVERYTHING, few_classes
+from losses import supports
 from reference import HERE, assert_identical, check, make, run
-from test_sampled import EVERYTHING, few_classes
 from tokenloss.backends import support
 from tokenloss.backends.protocol import LogitsSource, TokenInputs
 
@@ -96,9 +96,9 @@ def test_the_popular_classes_have_the_most_entries(dense_part, tokens, count, cl
 @pytest.mark.parametrize("autocast", [None, BF16])
 def test_a_support_with_a_dense_part(dense_part, autocast):
     dtype = torch.float32 if autocast else BF16
-    problem = make(TRITON, dtype=dtype, tokens=(2, 4), **test_support.EVERYTHING)
-    arguments = tokenloss.logprobs, test_support.logprobs, problem, problem.ignoring()
-    check(*arguments, support=test_support.sampled(problem), autocast=autocast)
+    problem = make(TRITON, dtype=dtype, tokens=(2, 4), **supports.EVERYTHING)
+    arguments = tokenloss.logprobs, supports.logprobs, problem, problem.ignoring()
+    check(*arguments, support=supports.sampled(problem), autocast=autocast)
 
 
 def test_samples_with_a_dense_part(dense_part):

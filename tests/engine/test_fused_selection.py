@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import tokenloss
-from losses.test_sampling import affordable, assert_distributed, check_logprobs, draw, repeated
-from losses.test_top_k import parts, verify
+from losses.draws import affordable, assert_distributed, check_logprobs, draw, repeated
+from losses.likeliest import parts, verify
 from meters import Meter
 from ranks import launch
 from reference import HERE, assert_identical, given, make

@@ -11,6 +11,12 @@ from hypothesis import strategies as st
 
 import reference
 import tokenloss
+from losses.teachers import (
+    CPU,
+    FEW,
+    formula,
+    teach,
+)
 from meters import Meter, extra_bytes, least_budget, matmuls
 from properties import repeatable
 from reference import assert_identical, check, given, make, run
@@ -18,34 +24,14 @@ from schedules import SCHEDULES, forcing
 from tokenloss import TopK
 from tokenloss.compat import LogSoftmaxLoss
 
-CPU = SimpleNamespace(device="cpu", backend="torch")
 GPU = SimpleNamespace(device="cuda", backend="triton")
 INF, MIB = math.inf, 2**20
-FEW = {"tokens": (2, 2), "classes": 37}  # Triton's interpreter takes its time over each token
 TWO = {"tokens": (2,), "classes": 37}
-LOG_ZERO = -1e30  # stands for -inf in the formulas, so that autograd finds 0 * log 0 = 0
 
 
 # Formulas
 
 
-def relative_entropy(first, second):
-    return (first.exp() * (first - second)).sum(-1)
-
-
-def jensen_shannon(student, teacher, beta):
-    mixture = torch.logaddexp(teacher + math.log(beta), student + math.log(1 - beta))
-    of_teacher, of_student = relative_entropy(teacher, mixture), relative_entropy(student, mixture)
-    return beta * of_teacher + (1 - beta) * of_student
-
-
-FORMULAS = {
-    "soft": lambda student, probs: -(probs * student).sum(-1),
-    "forward": lambda student, teacher: relative_entropy(teacher, student),
-    "reverse": relative_entropy,
-    "js": partial(jensen_shannon, beta=0.3),
-    "tv": lambda student, teacher: (student.exp() - teacher.exp()).abs().sum(-1) / 2,
-}
 LOSSES = {
     "soft": tokenloss.soft_cross_entropy,
     "forward": tokenloss.kl_divergence,
@@ -57,30 +43,6 @@ DIVERGENCES = [name for name in LOSSES if name != "soft"]
 every_loss = pytest.mark.parametrize("name", LOSSES)
 every_divergence = pytest.mark.parametrize("name", DIVERGENCES)
 every_source = pytest.mark.parametrize("source", ["linear", "dense"])
-
-
-def in_buckets(student, ids, listed):
-    """Both sides' logprobs of the ids and, last, of all the other classes."""
-    classes = torch.arange(student.shape[-1], device=ids.device)
-    rest = student.masked_fill((ids[..., None] == classes).any(-2), LOG_ZERO).logsumexp(-1, True)
-    student = student.gather(-1, ids.long().clamp(min=0)).where(ids >= 0, LOG_ZERO)
-    listed = listed.to(student.dtype).where(ids >= 0, LOG_ZERO)
-    missing = (1 - listed.exp().sum(-1, keepdim=True)).clamp(min=0).log()
-    return torch.cat([student, rest], -1), torch.cat([listed, missing], -1).clamp(min=LOG_ZERO)
-
-
-def formula(name, student, *teacher, mask=None, token_weight=None, temperature=1.0, **reduction):
-    def log_softmax(logits):
-        return reference.tempered(logits, temperature).log_softmax(-1).clamp(min=LOG_ZERO)
-
-    sides = log_softmax(student), teacher[0].detach()
-    if len(teacher) == 2:
-        sides = in_buckets(sides[0], *teacher)
-    elif name != "soft":
-        sides = sides[0], log_softmax(sides[1])
-    losses = FORMULAS[name](*sides).to(sides[0].dtype)
-    losses = losses if token_weight is None else losses * token_weight
-    return reference.reduce(losses, reference.live_tokens(student, mask=mask), **reduction)
 
 
 def ours(name, student, *teacher, **options):
@@ -104,29 +66,6 @@ def with_teacher(name, teacher):
         return ours(name, student, *lazy, **options)
 
     return loss
-
-
-def teach(name, student, form="tensor", kind="peaked", dtype=None, k=5):
-    """A teacher for this student, as a tuple of arguments. For "soft" it is probabilities."""
-    first = next(iter(student.tensors.values()))
-    place = SimpleNamespace(device=first.device, backend=student.options["backend"])
-    with torch.no_grad():
-        *tokens, classes = student.full().shape
-    build = partial(make, place, dtype=dtype or first.dtype, kind=kind, tokens=tokens, seed=5)
-    if form == "head":
-        return (build(classes=classes, width=48, bias=True, scale=0.8, softcap=9.0),)
-    if form == "plain head":
-        return (build(classes=classes, width=64),)
-    if form == "padded adapter":
-        return (build(classes=classes + 11, vocab_size=classes, width=16, rank=8),)
-    if form == "dense":
-        options = {"vocab_size": classes, "scale": 1.3, "softcap": 7.0}
-        return (build(source="dense", classes=classes + 3, **options),)
-    logits = build(source="dense", classes=classes).tensors["logits"].detach()
-    if form == "cached":
-        listed, ids = (reference.widen(logits) / 2).log_softmax(-1).topk(k)
-        return ids, listed
-    return (logits.softmax(-1) if name == "soft" else logits,)
 
 
 def pairs(*forms):

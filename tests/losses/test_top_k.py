@@ -12,47 +12,15 @@ import torch
 
 import reference
 import tokenloss
+from losses.likeliest import CPU, parts, verify
 from meters import Meter
 from reference import assert_identical, check, given, make
 from schedules import forcing
 from tokenloss import TopK, top_k
 
-CPU = SimpleNamespace(device="cpu", backend="torch")
 GPU = SimpleNamespace(device="cuda", backend="triton")
 MIB = 2**20
 SAVED = Path(__file__).parents[1] / "data" / "top_k.pt"  # users have such files: never rewrite it
-
-
-def verify(problem, k, autocast=None, **options):
-    """The logprobs are the k largest, and each is that of its id. Ties may fall either way."""
-
-    def largest(logits, **options):
-        return top_k(logits, k, **options).logprobs
-
-    def all_logprobs(logits, temperature=1.0):
-        return reference.tempered(logits.detach(), temperature).log_softmax(-1)
-
-    def formula(logits, **options):
-        return all_logprobs(logits, **options).topk(k).values
-
-    def of_the_ids(logits, **options):
-        return all_logprobs(logits, **options).gather(-1, ids)
-
-    ids = reference.run(top_k, problem, k, autocast=autocast, **options)["ids"]
-    assert ids.dtype == torch.int64
-    assert (ids.sort().values.diff() > 0).all()
-    found = check(largest, formula, problem, autocast=autocast, **options)["value"]
-    check(largest, of_the_ids, problem, autocast=autocast, **options)
-    assert (found[..., :-1] >= found[..., 1:]).all()
-
-
-def parts(cached):
-    return cached.ids, cached.logprobs
-
-
-@pytest.fixture
-def cached():
-    return top_k(make(CPU).lazy(), 4)
 
 
 @pytest.mark.parametrize("kind", reference.KINDS)

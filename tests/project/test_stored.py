@@ -18,7 +18,7 @@ from tokenloss import hf
 IDS, LABELS = torch.tensor([0, 3, 6, 2]), torch.tensor([1, -100, 5, 2])
 
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 
 def load(name):

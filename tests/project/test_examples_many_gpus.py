@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "many_gpus.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "many_gpus.py"
 
 
 def test_four_ranks_learn():

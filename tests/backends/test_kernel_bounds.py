@@ -1,6 +1,6 @@
 """Every kernel on ragged shapes. Short enough to run under NVIDIA's memory checker:
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest tests/test_kernel_bounds.py
+PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest tests/backends/test_kernel_bounds.py
 """
 
 import contextlib

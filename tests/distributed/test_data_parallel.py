@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import tokenloss as tl
+from distributed.syncing import fsdp_unsynced
 from ranks import launch
 from schedules import forcing
 
@@ -72,13 +73,6 @@ def train(model, unsynced, replicas=None, fused=True):
             model(*batch, count / dist.get_world_size(replicas), fused).backward()
     gradients = [parameter.grad for parameter in model.parameters()]
     return [x.full_tensor() if isinstance(x, DTensor) else x for x in gradients]
-
-
-@contextlib.contextmanager
-def fsdp_unsynced(model):
-    model.set_requires_gradient_sync(False)
-    yield
-    model.set_requires_gradient_sync(True)
 
 
 def errors(found, exact):

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import reference
 import tokenloss as tl
-from losses import test_distillation as distillation
-from losses import test_support as support
+from losses import distilling as distillation
+from losses import supports as support
 from meters import Meter, least_budget
 from properties import repeatable
 from ranks import launch
@@ -508,7 +508,7 @@ def two_ranks():
     from torch.distributed.tensor import init_device_mesh
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-    from test_data_parallel import fsdp_unsynced
+    from distributed.syncing import fsdp_unsynced
 
     ddp, mine = nn.parallel.DistributedDataParallel, batches(dist.get_rank())
     mesh = init_device_mesh("cpu", (2,))

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import reference
 import tokenloss as tl
-from losses.test_support import on_split_vocabulary
+from losses.supports import on_split_vocabulary
 from ranks import launch
 from reference import Problem, check, make
 from schedules import forcing

@@ -9,13 +9,13 @@ from torch.utils.checkpoint import checkpoint
 
 import reference
 import tokenloss as tl
+from engine.sparse_problems import EVERYTHING, few_classes
 from reference import HERE, assert_identical, check, distance, given, interpreted, make, run
 from schedules import forcing
 from tokenloss.backends import choose_backend
 from tokenloss.backends.protocol import Block, Sparse, TokenInputs
 
 BF16 = torch.bfloat16
-EVERYTHING = {"bias": True, "rank": 4, "scale": -0.5, "vocab_size": 290}
 
 
 def draws(place, masses, count, repeats, uniform=None):
@@ -79,16 +79,6 @@ def test_no_class_is_too_rare_to_be_drawn(place):
     masses = torch.tensor([0.5, 1e-20, *[0.01] * 50])
     found = draws(place, masses, 4, 1, torch.zeros(1))
     assert found[0, 1].item() == pytest.approx(1e-20 * 2**24)
-
-
-def few_classes(place, dtype, **options):
-    """All but twenty classes are forbidden, so that 32 samples hold the whole gradient."""
-    problem = make(place, dtype=dtype, grad_samples=32, **options | {"bias": True})
-    allowed = torch.arange(301, device=place.device) % 15 == 3
-    sign = math.copysign(1, options.get("scale", 1))
-    bias = problem.tensors["bias"].detach().masked_fill(~allowed, -sign * 3000)
-    problem.target.copy_(problem.target // 15 * 15 % 285 + 3)
-    return problem.replace(bias=bias)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
