@@ -70,6 +70,8 @@ def version(tensor: Tensor) -> int:
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Fails the device if the 0-d `condition` is false. The host does not wait."""
+    if not condition.is_cpu and len(message) > 254:  # CUDA refuses it, even if all is well.
+        message = message[: message.rindex(". ", 0, 254) + 1]
     torch._assert_async(condition, message)
 
 

@@ -1,6 +1,7 @@
 """Every kernel on ragged shapes. Short enough to run under NVIDIA's memory checker:
 
-PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python -m pytest tests/backends/test_kernel_bounds.py
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+compute-sanitizer python -m pytest tests/backends/test_kernel_bounds.py
 """
 
 import contextlib

@@ -63,7 +63,7 @@ def test_no_read_on_a_side_stream_and_a_graph_replays_on_new_inputs(source, name
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["cross_entropy", "plain ppo"])
 @pytest.mark.parametrize("source", ["linear", "dense"])
-def test_the_same_for_a_short_call(source, name):
+def test_the_same_for_a_call_of_one_chunk(source, name):
     assert_replays(source, name)
 
 

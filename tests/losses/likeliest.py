@@ -1,15 +1,10 @@
 """Checks on what `top_k` returns."""
 
-from types import SimpleNamespace
-
-import pytest
 import torch
 
 import reference
-from reference import check, make
+from reference import check
 from tokenloss import top_k
-
-CPU = SimpleNamespace(device="cpu", backend="torch")
 
 
 def verify(problem, k, autocast=None, **options):
@@ -37,8 +32,3 @@ def verify(problem, k, autocast=None, **options):
 
 def parts(cached):
     return cached.ids, cached.logprobs
-
-
-@pytest.fixture
-def cached():
-    return top_k(make(CPU).lazy(), 4)

@@ -8,7 +8,7 @@ from reference import DTYPES, HERE, KINDS, assert_identical, check, make, run
 
 SOURCES = ["linear", "dense"]
 REDUCTIONS = ["mean", "sum", "none"]
-# fp32 takes the general path, and bf16 the fast one where there is one.
+# fp32 takes the row kernels, and bf16 the fast path where there is one.
 PATHS = [("linear", torch.float32), ("linear", torch.bfloat16), ("dense", torch.float32)]
 OPTIONS = {
     "mask": lambda problem: {"mask": problem.mask()},

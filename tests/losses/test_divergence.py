@@ -761,9 +761,9 @@ def test_probs_that_want_a_gradient_are_refused():
 
 
 def test_a_teacher_that_changed_is_refused():
-    hidden = torch.zeros(2, 3, 4)
-    teacher = tokenloss.linear(hidden, torch.zeros(5, 4))
-    hidden += 1
+    weight = torch.zeros(5, 4)
+    teacher = tokenloss.linear(torch.zeros(2, 3, 4), weight)
+    weight += 1
     with pytest.raises(RuntimeError, match="in place"):
         tokenloss.kl_divergence(LOGITS, teacher)
 

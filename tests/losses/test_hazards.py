@@ -11,7 +11,7 @@ import tokenloss
 from reference import HERE, assert_identical, check, given, interpreted, make, run
 from schedules import forcing
 
-# fp32 takes the general path, and bf16 the fast one where there is one.
+# fp32 takes the row kernels, and bf16 the fast path where there is one.
 PATHS = [("linear", torch.float32), ("linear", torch.bfloat16), ("dense", torch.float32)]
 every_path = pytest.mark.parametrize(("source", "dtype"), PATHS, ids=str)
 both_paths_of_a_head = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -12,7 +12,7 @@ import torch
 
 import reference
 import tokenloss
-from losses.likeliest import CPU, parts, verify
+from losses.likeliest import parts, verify
 from meters import Meter
 from reference import assert_identical, check, given, make
 from schedules import forcing
@@ -20,6 +20,7 @@ from tokenloss import TopK, top_k
 
 GPU = SimpleNamespace(device="cuda", backend="triton")
 MIB = 2**20
+CPU = SimpleNamespace(device="cpu", backend="torch")
 SAVED = Path(__file__).parents[1] / "data" / "top_k.pt"  # users have such files: never rewrite it
 
 
@@ -71,6 +72,11 @@ def test_a_confident_class_keeps_its_logprob(place):
 
 def test_logits_that_may_be_overwritten_are_not(place):
     verify(make(place, "dense", overwrite=True), 5, temperature=0.5)
+
+
+@pytest.fixture
+def cached():
+    return top_k(make(CPU).lazy(), 4)
 
 
 @pytest.mark.parametrize("k", [8, 2000])

@@ -71,7 +71,7 @@ def differentiate(
     have a target, ids and a mask. `stats` are then forward's, with the logprobs of those classes.
     """
     run = Pass(spec, plan_for(spec, needs_grad, None, "keep" if saved.kept else "recompute"))
-    run.rows, table = saved.run.wait(), saved.table
+    table = saved.table
     if saved.kept:
         run.chunking = saved.run.chunking
     if stats is not None:
@@ -81,6 +81,7 @@ def differentiate(
         live = live if given.token_inputs.live is None else live & given.token_inputs.live
         token_inputs = given.token_inputs._replace(live=live)
         table = given._replace(token_inputs=token_inputs, positions=table.positions)
+    run.rows = min(saved.run.wait(), table.rows)
     return run.backward(spec.sides, saved.kept, table.with_gradients(stat_grads), None, into)
 
 
