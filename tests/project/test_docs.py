@@ -75,5 +75,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_has_every_public_name():
     listed = re.findall(r"^::: (\S+)", (ROOT / "docs" / "reference.md").read_text("utf-8"), re.M)
-    public = re.findall(r"^[\w.]+", (ROOT / "tests" / "interface.txt").read_text("utf-8"), re.M)
+    public = re.findall(
+        r"^[\w.]+", (ROOT / "tests" / "project" / "interface.txt").read_text("utf-8"), re.M
+    )
     assert sorted(listed) == sorted(public)
