@@ -114,10 +114,9 @@ def verified(source: LogitsSource) -> LogitsSource:
 
 _MESSAGES = {
     "weight": (
-        "These lazy logits are stale: the head's weight was changed in place, or freed, after they "
-        "were made. Use them before the change, or keep logits.materialize(). They do outlast a "
-        "torch.optim step: until the head is next called with gradients, or for good if you keep "
-        "logits.detach(). With a sharded head, use tokenloss.Head."
+        "These lazy logits are stale: the head's weight was changed in place, or freed. They "
+        "outlast a torch.optim step until the head is next called with gradients. Keep "
+        "logits.detach() or logits.materialize(). With a sharded head, use tokenloss.Head."
     ),
     "inputs": (
         "These lazy logits are stale: a tensor that they were made from was changed in place, and "

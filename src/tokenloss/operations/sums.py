@@ -103,7 +103,8 @@ def _terms(node: Any, depth: int) -> list[_Term] | None:
     if name not in ("add", "sub", "mul", "div") or len(args) != 2:
         return None
     is_swapped = name == "mul" and isinstance(args[0], (Number, Operand))
-    left, other = _terms(args[is_swapped], depth - 1), args[not is_swapped]
+    first, other = (args[1], args[0]) if is_swapped else args
+    left = _terms(first, depth - 1)
     if left is not None and name in ("mul", "div") and isinstance(other, (Number, Operand)):
         return _scaled(left, other, divides=name == "div")
     right = _terms(other, depth - 1)
