@@ -27,6 +27,7 @@ nav:
   - Benchmarks: benchmarks.md
   - design.md
   - CONTRIBUTING.md
+  - CHANGELOG.md
 
 validation:
   omitted_files: warn

@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[1]
 
 def on_files(files, config):
     """MkDocs reads only docs/. The README becomes its front page."""
-    for source, page in ("README.md", "index.md"), ("CONTRIBUTING.md", "CONTRIBUTING.md"):
+    for source in "README.md", "CONTRIBUTING.md", "CHANGELOG.md":
+        page = "index.md" if source == "README.md" else source
         text = (ROOT / source).read_text("utf-8").replace("](docs/", "](")
         files.append(File.generated(config, page, content=text))
     return files

@@ -40,6 +40,7 @@ class Meter(TorchDispatchMode):
 
 def storages(values):
     found = [value.untyped_storage() for value in values if torch.is_tensor(value)]
+    found = [storage for storage in found if storage.device.type != "meta"]
     return {id(storage): storage for storage in found}
 
 

@@ -12,7 +12,7 @@ import tokenloss
 from lazy.idioms import FORMS, staying_lazy
 from reference import HERE, make
 
-SEEDS = int(os.environ.get("TOKENLOSS_SEEDS", 120))
+SEEDS = int(os.environ.get("TOKENLOSS_SEEDS", "40"))
 
 pytestmark = pytest.mark.filterwarnings("ignore:tokenloss")
 

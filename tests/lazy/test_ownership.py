@@ -1,6 +1,7 @@
 """Lazy logits keep the values of the moment at which they were made, or raise."""
 
 import copy
+import os
 import pickle
 import subprocess
 import sys
@@ -275,7 +276,9 @@ weight.data[77] += 1
 (logits.logsumexp(-1).sum() if loss is None else loss).backward()
 torch.cuda.synchronize()
 """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert done.returncode
     assert "stale" in done.stdout + done.stderr
 

@@ -215,7 +215,7 @@ class Logits:
             if use is not None and not (self._is_small and self.shape.numel() == memory.size):
                 reading.announce(memory.value, use)
             with _recording():
-                memory.real = reading.real(self._whole(True))
+                memory.real = reading.real_memory(self._whole(True))
             if not torch.compiler.is_compiling():
                 memory.real_history = history(memory.real)
         if self._known_real is None or self._known_real[0] != _REAL:

@@ -37,6 +37,17 @@ def real(value: Value) -> Tensor:
     return plain(value).clone(memory_format=torch.contiguous_format)
 
 
+def real_memory(value: Value) -> Tensor:
+    """Like `real`. A head's logits that nothing has read are rounded as without tokenloss."""
+    node = value.node
+    if isinstance(node, Formula) and node.kind == "logits" and node.root.can_share:
+        root = node.root
+        if not (root.readers or root.has_kept) and node.positions.covers(root.tokens):
+            root.observer.was_read = True
+            return plain(value).contiguous()
+    return real(value)
+
+
 def plain(value: Value) -> Tensor:
     """The real tensor, by ordinary operations. Of a split vocabulary, it is this rank's part."""
     is_raw = isinstance(value.node, Formula) and value.node.kind == "logits"
