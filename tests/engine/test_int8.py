@@ -10,6 +10,7 @@ import reference
 import tokenloss
 from lazy import idioms
 from reference import HERE, assert_identical, check, interpreted, make, run
+from schedules import forcing
 from tokenloss._measure import realistic_head
 
 
@@ -182,7 +183,8 @@ def test_compiled():
         return tokenloss.cross_entropy(tokenloss.linear(hidden, weight, **options), problem.target)
 
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
-    found, expected = (run(x, *problem.tensors.values()) for x in (compiled, loss))
+    with forcing("stream"):  # A small eager call would keep its logits, which rounds differently.
+        found, expected = (run(x, *problem.tensors.values()) for x in (compiled, loss))
     torch.testing.assert_close(found, expected)
 
 
