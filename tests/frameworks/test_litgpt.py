@@ -9,7 +9,16 @@ from litgpt.utils import chunked_cross_entropy
 
 from frameworks import tiny
 from frameworks.commands import STEPS, train
-from frameworks.comparison import CLASSES, LENGTH, ROWS, WIDTH, assert_fused, backward, measure
+from frameworks.comparison import (
+    CLASSES,
+    LENGTH,
+    ROWS,
+    WIDTH,
+    assert_fused,
+    assert_same,
+    backward,
+    measure,
+)
 from frameworks.manual import block
 from tokenloss import Head
 
@@ -45,17 +54,21 @@ def test_generation_gives_the_same_tokens():
         return generate(model, prompt, 12, temperature=0.8)
 
     expected = tokens()
-    model.lm_head = Head.from_linear(model.lm_head, lazy=True)
-    with pytest.warns(UserWarning, match="tokenloss computes the full logits"):
-        assert torch.equal(tokens(), expected)
+    model.lm_head = Head.from_linear(model.lm_head, lazy=True, strict=True)
+    assert torch.equal(tokens(), expected)
 
 
-def test_an_adapter_on_the_head_is_not_fused():
-    names = {}
-    exec(block("litgpt", "python"), names)
-    model = names["LoraGPT"](lora.Config(**SIZES, lora_r=2, lora_head=True))
-    with pytest.warns(UserWarning, match="tokenloss computes the full logits"):
-        model(tiny.batch()[0])
+def test_an_adapter_on_the_head():
+    torch.manual_seed(0)
+    model, (ids, labels) = lora.GPT(lora.Config(**SIZES, lora_r=2, lora_head=True)), tiny.batch()
+    torch.nn.init.normal_(model.lm_head.lora_B)
+
+    def step():
+        return backward(chunked_cross_entropy(model(ids), labels))
+
+    stock = measure(model, step)
+    model.lm_head.linear = Head.from_linear(model.lm_head.linear, lazy=True)
+    assert_same(measure(model, step), stock)
 
 
 @pytest.mark.parametrize("name", ["finetune_full", "finetune_lora"])
