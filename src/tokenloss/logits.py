@@ -69,8 +69,8 @@ def linear(
             ranks exchange them at each call.
         memory_budget: bytes, or text such as `"2GiB"`. Caps what a loss allocates beyond its
             results and the returned gradients. None is fast first, and bounded as tokens grow.
-        skip_masked: masked tokens, and tokens whose gradient is 0, cost no matmul. The host waits
-            for the device to count them. A call that is too small to gain computes them anyway.
+        skip_masked: masked tokens cost no matmul, and backward skips tokens whose gradient is 0.
+            The host waits for the device to count them, so a very small call skips nothing.
         grad_samples: estimate the gradient, without bias, from at most this many classes of each
             token besides its target (on each rank of a `group`). The loss stays exact.
         backend: `"auto"`, `"triton"` or `"torch"`.

@@ -38,7 +38,10 @@ def real(value: Value) -> Tensor:
 
 
 def real_memory(value: Value) -> Tensor:
-    """Like `real`. A head's logits that nothing has read are rounded as without tokenloss."""
+    """Like `real`, but a head's unread logits come from an ordinary matmul.
+
+    That way they and their gradient are rounded just as they would be without tokenloss.
+    """
     node = value.node
     if isinstance(node, Formula) and node.kind == "logits" and node.root.can_share:
         root = node.root
