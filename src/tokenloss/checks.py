@@ -11,6 +11,7 @@ from torch.utils.module_tracker import ModuleTracker
 
 from tokenloss.torch_compat import is_transformed
 
+_TRACKER = ModuleTracker()
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -111,7 +112,7 @@ def check_untransformed(name: str, value: Tensor) -> None:
 
 def is_in_backward() -> bool:
     """Whether this is the second run of code under activation checkpointing."""
-    return not torch.compiler.is_compiling() and ModuleTracker().is_bw
+    return not torch.compiler.is_compiling() and _TRACKER.is_bw
 
 
 def can_read(tensor: Tensor) -> bool:

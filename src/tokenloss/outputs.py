@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tokenloss import meter
 from tokenloss.lazy.observer import Observer
 from tokenloss.lazy.root import Root
 from tokenloss.lazy.tensor import as_tensor, of_root
@@ -54,7 +55,12 @@ def _lazy_output(
     leaves_model: bool,
     has_adapter: bool,
 ) -> Any:
-    root = Root(*describe_head(hidden, weight, module.bias, **options), observer)
+    source, settings = describe_head(hidden, weight, module.bias, **options)
+    if not torch.compiler.is_compiling():
+        size = source.inputs.shape[:-1].numel() * source.classes
+        is_trained = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+        source = source._replace(meter=meter.start_call(module, size, is_trained))
+    root = Root(source, settings, observer)
     root.is_output = True
     root.set_head(module)
     if is_managed_by_fsdp(module):

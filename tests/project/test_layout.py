@@ -15,7 +15,7 @@ SOURCE = Path(tokenloss.__file__).parent
 LAYERS = [
     {"torch_compat"},
     {"backends", "checks"},
-    {"parallel"},
+    {"parallel", "meter"},
     {"engine", "shards"},
     {"lazy"},
     {"logits"},

@@ -79,6 +79,7 @@ class LogitsSource(NamedTuple):
     dtype: torch.dtype  # of the matmul's operands
     class_weight: Tensor | None = None  # for `Stats.weighted_logit`
     shard: Shard | None = None
+    meter: int = 0  # of the head whose matmuls are counted; see `tokenloss.meter`
     fingerprint: Tensor | None = None  # of the weight, or of existing logits; see `verified`
 
     @staticmethod

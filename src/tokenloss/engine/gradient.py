@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloss import parallel
+from tokenloss import meter, parallel
 from tokenloss.backends.protocol import (
     Backend,
     Block,
@@ -197,6 +197,10 @@ class HeadGradient:
     ) -> None:
         """The matmuls of one slab, on its first `rows`."""
         size = classes.stop - classes.start
+        if self.head.meter:
+            meter.charge_gradient(
+                self.head.meter, rows, size, len(self.sums.keys() & {INPUTS, WEIGHT})
+            )
         if rows < gradient.shape[0]:
             by_token = [(total, right, sums[:rows]) for total, right, sums in by_token]
             by_class = [(total, right[:rows]) for total, right in by_class]

@@ -57,7 +57,6 @@ class Pass:
             chunking, count = self.chunking, held["count"]
             schedule, kept, step = chunking.schedule, min(chunking.kept, self.rows), chunking.rows
             sides = Sides(spec.sides, plan, chunking, self.divergence)
-            row_limit = None if self.count is None else count
             if kept:
                 size = min(chunking.kept, self.room) if plan.mode == "operator" else kept
                 held |= sides.buffers(plan.formats, size)
@@ -73,7 +72,7 @@ class Pass:
                 buffers, first = (held, start) if start < kept else (reused, 0)
                 rows, blocks = slice(first, first + stop - start), []
                 for side in sides.all:
-                    blocks.append(side.measure(chunk, buffers, rows, row_limit))
+                    blocks.append(side.measure(chunk, buffers, rows, self.count))
                 # The device is busy with that matmul while the host reads the count.
                 is_done = stop == self.rows and schedule in ("keep", "forward")
                 if self.count is not None and not is_done and self.wait() < stop:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tokenloss import parallel
+from tokenloss import meter, parallel
 from tokenloss.backends.protocol import LogitsSource, TokenInputs, filled, precise
 
 NO_SECOND_ORDER = (
@@ -30,6 +30,8 @@ def materialize(source: LogitsSource) -> Tensor:
             u = None if u is None else parallel.replicated(u, source.shard)
         with torch.autocast(inputs.device.type, enabled=False):
             logits = F.linear(inputs, weight, bias)
+            if not torch.compiler.is_compiling() and source.meter:
+                _charge(source, logits)
             if u is not None:
                 logits = logits + F.linear(u, filled(b))
     if source.classes < logits.shape[-1]:
@@ -39,6 +41,15 @@ def materialize(source: LogitsSource) -> Tensor:
     if source.softcap is not None:
         logits = torch.tanh(logits / source.softcap) * source.softcap
     return logits
+
+
+def _charge(source: LogitsSource, logits: Tensor) -> None:
+    size = logits.shape[:-1].numel(), logits.shape[-1]
+    meter.charge(source.meter, *size)
+    if logits.requires_grad:
+        matmuls = source.inputs.requires_grad + filled(source.weight).requires_grad
+        key = source.meter  # The hook must not keep the operands alive.
+        logits.register_hook(lambda _: meter.charge_gradient(key, *size, matmuls))
 
 
 def gradient_with_graph(

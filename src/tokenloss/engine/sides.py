@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from tokenloss import meter
 from tokenloss.backends import int8
 from tokenloss.backends.protocol import (
     TILE,
@@ -26,7 +27,7 @@ from tokenloss.engine.memory import allocate, block_shapes, is_usable
 from tokenloss.engine.plan import Plan
 from tokenloss.engine.softmax import Softmax
 from tokenloss.engine.spec import Held
-from tokenloss.engine.table import Table
+from tokenloss.engine.table import Count, Table
 
 _FORMATS: dict[torch.dtype, FormatName] = {torch.float16: "offsets", torch.bfloat16: "exponentials"}
 
@@ -77,6 +78,7 @@ class Sides:
                 blocks.append(side.block(chunk, buffers, rows, slab, start if is_kept else 0))
                 if head is not None:
                     side.compute(blocks[-1], head, chunk)
+                    meter.charge(head.meter, chunk.rows, blocks[-1].classes)
             yield blocks
 
 
@@ -107,9 +109,15 @@ class Side:
         self.source, self.u = source, None if u is None else TokenRows.of(u)
         self.quantize = Quantizer(backend, filled(weight)) if is_int8 else None
 
-    def measure(self, chunk: Table, buffers: Held, rows: slice, row_limit: Tensor | None) -> Block:
-        """The chunk's block of all the classes. A fused matmul also fills its statistics."""
+    def measure(self, chunk: Table, buffers: Held, rows: slice, count: Count | None) -> Block:
+        """The chunk's block of all the classes. A fused matmul also fills its statistics.
+
+        Given the `count` of live rows, a fused matmul stops there.
+        """
         head, (token_inputs, stats) = self.source, self._known(chunk)
+        row_limit = count and count.on_device
+        if head.meter:
+            meter.charge(head.meter, chunk.rows, head.classes, count and count.read)
         # Ids are summed apart from the other classes, which only a row kernel can do.
         measured = self.fused and token_inputs.ids is None and head.classes > 0
         block = self.block(chunk, buffers, rows, slice(0, head.classes), 0, measured, row_limit)

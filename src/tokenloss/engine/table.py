@@ -133,7 +133,7 @@ class Count:
     """A number on its way from the device. Reading it does not wait for work queued after it."""
 
     def __init__(self, number: Tensor) -> None:
-        self._copy = number.to("cpu", non_blocking=True)
+        self.on_device, self._copy = number, number.to("cpu", non_blocking=True)
         self._arrival = torch.cuda.current_stream().record_event() if number.is_cuda else None
 
     def read(self) -> int:

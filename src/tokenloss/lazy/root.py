@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokenloss import meter
 from tokenloss.backends.matmul import multiply
 from tokenloss.backends.protocol import LogitsSource, filled, padded, precise
 from tokenloss.engine.accumulation import stand_in_for
@@ -240,6 +241,7 @@ class Root:
         out = head.inputs.new_empty(
             shape, dtype=precise(head.dtype) if is_wide else self.row_dtype
         )[:, : head.classes]
+        meter.charge(head.meter, positions.count, head.classes)
         if head.bias is not None:
             out.copy_(head.bias[: head.classes])
         for add, left, right in (

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from tokenloss import meter
 from tokenloss.backends.matmul import multiply
 from tokenloss.backends.protocol import LogitsSource, filled, precise
 from tokenloss.lazy.nodes import Formula, Leaf, Node, Operand, Port, leaves, pieces
@@ -301,6 +302,8 @@ class _HeadGradient:
 
     def add(self, block: Positions, gradient: Tensor) -> None:
         head, (d_inputs, d_weight, d_bias, d_u, d_b) = self.operands, self.sums
+        matmuls = (d_inputs is not None) + (d_weight is not None)
+        meter.charge_gradient(head.meter, block.count, head.classes, matmuls)
         if d_bias is not None:
             d_bias[: head.classes] += gradient.sum(0, dtype=d_bias.dtype)
         gradient = gradient.to(head.dtype)

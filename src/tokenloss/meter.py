@@ -1,0 +1,67 @@
+"""Counts the matmuls that a head's logits cost in a step, so that a wasteful line can be seen."""
+
+import weakref
+from collections.abc import Callable
+
+from torch import nn
+
+from tokenloss.checks import is_in_backward
+
+_meters: dict[int, "_Meter"] = {}
+
+
+class _Meter:
+    """One step of one head. Sizes are entries of the logits."""
+
+    def __init__(self) -> None:
+        self.size, self.awaits_gradient = 0, False
+        self._spent = 0
+        self._unread: list[tuple[int, int, Callable[[], int]]] = []
+
+    def add(self, rows: int, classes: int, most_rows: Callable[[], int] | None) -> None:
+        if most_rows is None:
+            self._spent += rows * classes
+        else:
+            self._unread.append((rows, classes, most_rows))
+
+    def spent(self) -> int:
+        while self._unread:
+            rows, classes, most_rows = self._unread.pop()
+            self._spent += min(rows, most_rows()) * classes
+        return self._spent
+
+
+def start_call(head: nn.Module, size: int, needs_gradient: bool) -> int:
+    """Notes a call whose logits have `size` entries. Returns the key under which it is charged.
+
+    It starts a new step, unless an earlier call awaits its backward or a checkpoint repeats one.
+    """
+    key = id(head)
+    if (meter := _meters.get(key)) is None:
+        weakref.finalize(head, _meters.pop, key, None)
+    elif is_in_backward():
+        return key
+    if meter is None or not meter.awaits_gradient:
+        meter = _meters[key] = _Meter()
+    meter.spent()  # so that the list of unread counts cannot grow
+    meter.size, meter.awaits_gradient = meter.size + size, needs_gradient or meter.awaits_gradient
+    return key
+
+
+def charge(key: int, rows: int, classes: int, most_rows: Callable[[], int] | None = None) -> None:
+    """Notes a matmul that makes logits. `most_rows` reads the row at which the device stops it."""
+    if (meter := _meters.get(key)) is not None:
+        meter.add(rows, classes, most_rows)
+
+
+def charge_gradient(key: int, rows: int, classes: int, matmuls: int) -> None:
+    """Notes the matmuls that take a block of the logits' gradient to `dH`, to `dW` or to both."""
+    if (meter := _meters.get(key)) is not None:
+        meter.add(rows * matmuls, classes, None)
+        meter.awaits_gradient = False
+
+
+def matmuls_of(head: nn.Module) -> float | None:
+    """Of the last step, in units of all its tokens times the whole head. None if none is known."""
+    meter = _meters.get(id(head))
+    return meter.spent() / meter.size if meter is not None and meter.size else None
