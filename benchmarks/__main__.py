@@ -4,6 +4,8 @@ import argparse
 import json
 import re
 import sys
+import time
+import traceback
 from dataclasses import asdict
 from datetime import datetime, timezone
 from pathlib import Path
@@ -65,7 +67,7 @@ def run_case(case, shape, arguments):
     }
     if arguments.warm:
         contenders.pop("eager", None)  # it compiles nothing, and would crowd out other processes
-        if case.name.startswith("everyday/"):  # whose floor is compiled too
+        if case.name.startswith(("everyday/", "trainer/nanogpt")):  # whose floor is compiled too
             contenders[measure.FLOOR] = problem.make_floor()
         for name, call in contenders.items():
             print(f"  {name:14}{measure.attempt(name, call).get('status', 'warm')}")
@@ -148,12 +150,18 @@ def main(argv=None):
     failed = False
     for name in arguments.names:
         print(name, flush=True)
-        if name == cold.NAME:
-            record = None if arguments.warm else run_cold(arguments)
-        else:
-            shape = cases[name].shape.tiny() if arguments.tiny else cases[name].shape
-            record = run_case(cases[name], shape, arguments)
+        began, record = time.perf_counter(), None
+        try:
+            if name == cold.NAME:
+                record = None if arguments.warm else run_cold(arguments)
+            else:
+                shape = cases[name].shape.tiny() if arguments.tiny else cases[name].shape
+                record = run_case(cases[name], shape, arguments)
+        except Exception:  # The other cases still run.
+            traceback.print_exc()
+            failed = True
         measure.release_memory()
+        print(f"  took {time.perf_counter() - began:.1f} s", flush=True)
         if record:
             failed |= "status" in record["contenders"][OURS]
             if arguments.out:

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import cards, plain_code, problems, whole_model
+from benchmarks import cards, plain_code, problems, small_gpt, trainers, whole_model
 from benchmarks.inputs import (
     BIG_VOCABULARY,
     CPU,
@@ -31,7 +31,7 @@ class Case:
     shape: Shape
     problem: Callable[[Shape], problems.Problem]
     ratio: float | str | None  # the most time: a multiple of the floor, or a peer's name
-    gib: float | None = None  # the highest peak above the inputs, returned gradients included
+    gib: float | str | None = None  # the highest peak above the inputs, or a peer's name
     error: dict[str, float | str] = field(default_factory=dict)  # the most, or a peer's name
     without: tuple[str, ...] = ()  # peers that would not fit on the card
 
@@ -136,6 +136,11 @@ def _model(name, sequences, length, ratio, gib):
 def _lazy(step, ratio=None, gib=None):
     problem = partial(whole_model.from_logits, sequences=4, step=step)
     return Case(f"lazy/{step}", replace(NARROW, tokens=4 * 2_048), problem, ratio, gib)
+
+
+def _trainer(name, trainer, **options):
+    problem = partial(trainers.problem, trainer=trainer, **options)
+    return Case(f"trainer/{name}", replace(NARROW, tokens=8_192), problem, 1.00, "floor")
 
 
 def _plain(code, wide, narrow=None, tokens=None):
@@ -253,5 +258,11 @@ CASES = [
     _lazy("dpo"),
     _lazy("smoothing"),
     _lazy("evaluation"),
+    _trainer("sft", trainers.sft),
+    _trainer("sft-checkpointing", trainers.sft, gradient_checkpointing=True),
+    _trainer("dpo", trainers.dpo),
+    _trainer("grpo", trainers.grpo),
+    _trainer("gkd", trainers.gkd),
+    Case("trainer/nanogpt", Shape(8_192, 768, 50_304), small_gpt.problem, 1.00, "floor"),
     Case("cpu", CPU, problems.cross_entropy, 1.10, round(200 / 1024, 3)),
 ]

@@ -43,7 +43,7 @@ def attempt(name, call):
     except ModuleNotFoundError as error:
         status = f"not installed: {error.name}"
     except Exception as error:  # whatever one contender raises, the others still run
-        if name == OURS:
+        if name in (OURS, FLOOR):
             traceback.print_exc()
         first_line = str(error).strip().partition("\n")[0]
         status = f"raises {type(error).__name__}: {first_line[:160]}"
@@ -84,6 +84,8 @@ def measure(contenders, floor, exact, device, rounds):
         for name, call in contenders.items()
     }
     floor()
+    gc.collect()
+    results[FLOOR] = {"gib": round(peak_bytes(floor, device) / GIB, 3)}
     times = None
     while times is None:
         working = {name: call for name, call in contenders.items() if "status" not in results[name]}
@@ -103,7 +105,8 @@ def verdict(case, results):
     """Which of its targets tokenloss missed, and which this run could not judge."""
     ours = results[OURS]
     limit = results.get(case.ratio, {}).get("ratio") if isinstance(case.ratio, str) else case.ratio
-    checks = {"time": (ours["ratio"], limit), "memory": (ours["gib"], case.gib)}
+    gib = results[case.gib]["gib"] if isinstance(case.gib, str) else case.gib
+    checks = {"time": (ours["ratio"], limit), "memory": (ours["gib"], gib)}
     unjudged = ["time"] if case.ratio and limit is None else []
     for name, most in case.error.items():
         most = results.get(most, {}).get("error", {}).get(name) if isinstance(most, str) else most

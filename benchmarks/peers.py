@@ -4,12 +4,8 @@ Each imports its library when called, so that one that is missing fails alone. A
 in a case if it has a parameter for each of the case's options.
 """
 
-import contextlib
 import functools
-import importlib
 import inspect
-import sys
-import types
 
 import torch
 import torch.nn.functional as F
@@ -28,17 +24,6 @@ def accepting(peers, *arguments, **options):
         for name, peer in peers.items()
         if options.keys() <= inspect.signature(peer).parameters.keys()
     }
-
-
-@functools.cache
-def _trl_kernels(name):
-    importlib.import_module("trl")
-    # The kernels take one DeepSpeed helper from a module that needs `datasets`. It does nothing
-    # on one device.
-    helpers = types.ModuleType("trl.trainer.utils")
-    helpers.maybe_gather_lm_head_ctx = lambda *_: contextlib.nullcontext()
-    sys.modules.setdefault(helpers.__name__, helpers)
-    return importlib.import_module(f"trl.kernels.{name}")
 
 
 # Per-token logprobs from a head. With `entropy`, the pair of logprobs and entropies.
@@ -60,10 +45,11 @@ def cut_logprobs(hidden, weight, target):
 
 
 def trl_logprobs(hidden, weight, target, entropy=False, softcap=None):
-    function = _trl_kernels("chunked_logprob").ChunkedLogProbFunction
+    from trl.kernels.chunked_logprob import ChunkedLogProbFunction
+
     temperature, scale, chunk_classes = 1.0, 1.0, 32_768  # as TRL's trainers call it
     outputs = ("entropy",) if entropy else ()
-    result = function.apply(
+    result = ChunkedLogProbFunction.apply(
         hidden, weight, None, target, temperature, chunk_classes, softcap, scale, outputs
     )
     return result[:2] if entropy else result[0]
@@ -178,8 +164,9 @@ def fla_divergence(hidden, weight, teacher):
 
 
 def trl_divergence(hidden, weight, teacher, beta=0.0):
-    function = _trl_kernels("chunked_divergence").ChunkedDivergenceFunction
-    return function.apply(hidden, weight, None, *teacher, None, beta)[0].mean()
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+    return ChunkedDivergenceFunction.apply(hidden, weight, None, *teacher, None, beta)[0].mean()
 
 
 DIVERGENCE = {"liger": liger_divergence, "fla": fla_divergence, "trl": trl_divergence}

@@ -12,14 +12,11 @@ from benchmarks.problems import OURS, Problem
 from tokenloss._model_steps import copy_sharing_parameters
 
 
-def models(shape, sequences):
-    """The stock model, an enabled one with the same parameters, and a batch.
-
-    They have Qwen3 0.6B's shape and random weights, or one small layer for a tiny shape.
-    """
+def stock_model(shape, seed=0):
+    """Qwen3 0.6B's shape with random weights, or one small layer for a tiny shape."""
     import transformers
 
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = transformers.Qwen3Config(
         vocab_size=shape.classes,
         hidden_size=shape.width,
@@ -32,8 +29,14 @@ def models(shape, sequences):
         use_cache=False,
     )
     with torch.device(shape.device):
-        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=shape.dtype).train()
-        tokens = torch.randint(shape.classes, (sequences, shape.tokens // sequences))
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=shape.dtype).train()
+
+
+def models(shape, sequences):
+    """The stock model, an enabled one with the same parameters, and a batch."""
+    stock = stock_model(shape)
+    size = sequences, shape.tokens // sequences
+    tokens = torch.randint(shape.classes, size, device=shape.device)
     enabled = tokenloss.hf.enable(copy_sharing_parameters(stock), strict=True)
     return stock, enabled, tokens
 

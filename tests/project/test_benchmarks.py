@@ -23,7 +23,11 @@ def single_calls(monkeypatch):
     monkeypatch.setattr(measure.gc, "collect", lambda: None)  # slow, with all of pytest in memory
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+# TRL's trainers take seconds to start. `python -m benchmarks --tiny --only trainer/` runs them.
+QUICK = [x for x in CASES if not x.name.startswith("trainer/") or x.name.endswith("nanogpt")]
+
+
+@pytest.mark.parametrize("case", QUICK, ids=lambda case: case.name)
 def test_ours_computes_what_the_plain_formula_does(case, tmp_path):
     cases = run(tmp_path / "out.json", "--only", f"^{case.name}$", "--peers", "none", "--check")
     results = cases[case.name]["contenders"]
