@@ -1,10 +1,11 @@
-"""The collectives of a split vocabulary. Only per-token numbers and dH cross ranks."""
+"""The collectives of a split vocabulary. Fused code sends only dH and per-token numbers."""
 
 import math
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloss.backends.protocol import Shard, Stats, TokenInputs, filled
@@ -24,6 +25,11 @@ def sum_(tensor: Tensor, shard: Shard) -> Tensor:
 def replicated(tensor: Tensor, shard: Shard) -> Tensor:
     """`tensor`, whose gradient is summed over the ranks."""
     return _Replicated.apply(tensor, shard)
+
+
+def gathered(logits: Tensor, shard: Shard) -> Tensor:
+    """`[N, V]`, from each rank's columns of it. The ranks must split them as `torch.chunk` does."""
+    return _Gathered.apply(logits, shard)
 
 
 def merge(stats: Stats, token_inputs: TokenInputs, shard: Shard, keep_row_offset: bool) -> None:
@@ -133,3 +139,16 @@ class _Replicated(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise RuntimeError("create_graph=True is not supported with a split vocabulary.")
         return sum_(gradient.clone(memory_format=torch.contiguous_format), ctx.shard), None
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, shard: Shard) -> Tensor:
+        ctx.own = shard.vocab_start, logits.shape[1]
+        parts = _gather(F.pad(logits, (0, shard.widest - logits.shape[1])), shard.group)
+        return parts.movedim(0, 1).flatten(1)[:, : shard.vocab].contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        start, classes = ctx.own  # Every rank has the same gradient.
+        return gradient[:, start : start + classes], None

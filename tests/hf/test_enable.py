@@ -329,7 +329,7 @@ def test_a_replica_of_the_head_uses_its_own_weight():
     model, hidden = hf.enable(build()), torch.ones(64, device=DEVICE)
     replica = model.lm_head._replicate_for_data_parallel()
     replica.weight, replica.bias = 2 * model.lm_head.weight, None
-    torch.testing.assert_close(replica(hidden), 2 * model.lm_head(hidden))
+    torch.testing.assert_close(replica(hidden), 2 * model.lm_head(hidden).materialize())
 
 
 def test_a_deleted_model_is_freed_at_once():

@@ -127,7 +127,7 @@ def offloading():
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("inside", [contextlib.nullcontext, offloading])
 @pytest.mark.parametrize("outside", [contextlib.nullcontext, offloading])
-def test_a_checkpointed_head_runs_unfused_and_says_so(outside, inside, lazy):
+def test_a_checkpointed_head_is_fused_only_if_lazy_and_else_says_so(outside, inside, lazy):
     class Checkpointed(Toy):
         def part(self, input_ids, labels):
             with inside():
@@ -137,9 +137,11 @@ def test_a_checkpointed_head_runs_unfused_and_says_so(outside, inside, lazy):
         def forward(self, input_ids, attention_mask, labels):
             return checkpoint(self.part, input_ids, labels, use_reentrant=False)
 
+    model = hf.enable(Checkpointed(ce), lazy=lazy)
     with our_warnings() as warnings, outside():
-        ours = step(hf.enable(Checkpointed(ce), lazy=lazy), batch())
-    assert ["checkpointing" in text for text in warnings] == [True]
+        ours = step(model, batch())
+    assert ["checkpointing" in text for text in warnings] == [True] * (not lazy)
+    assert (hf.status(model).fused, hf.status(model).unfused) == (lazy, not lazy)
     assert_same(ours, step(Toy(ce), batch()))
 
 

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from hf.models import VOCAB, batch, build, our_warnings, step
-from tokenloss import hf
+from hf.models import DEVICE, VOCAB, batch, build, our_warnings, step
+from lazy import idioms
+from meters import Meter
+from tokenloss import cross_entropy, hf
 
 
 def test_it_counts_calls_and_gives_the_reasons():
@@ -39,6 +41,37 @@ def test_lazy_logits_that_are_computed_later_count_as_unfused():
     assert hf.status(model) == hf.Status(
         1, 1, ("the code uses tril on the logits",), 24 * VOCAB * 4
     )
+
+
+STEPS = {
+    "a loss": idioms.ce,
+    "a slice": lambda z, y: idioms.ce(z[:, 6:], y[:, 6:]),
+    "a second pass": lambda z, y: cross_entropy(z, y) + cross_entropy(z / 2, y),
+    "real logits": lambda z, y: z.materialize().square().mean(),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_it_says_how_many_matmuls_the_last_step_took(name):
+    model = hf.enable(build(num_hidden_layers=1), backend="torch")
+    step(model, batch(length=20))
+    hidden = torch.randn(2, 12, 64, device=DEVICE, requires_grad=True)
+    with Meter() as meter:
+        STEPS[name](model.lm_head(hidden), batch()["input_ids"]).backward()
+    expected = meter.products / (24 * model.lm_head.weight.numel())
+    assert hf.status(model).matmuls == pytest.approx(expected)
+    assert f"the last step took {expected:.1f} matmuls" in str(hf.status(model))
+
+
+def test_it_gives_no_count_of_matmuls_that_it_did_not_see():
+    model, inputs = hf.enable(build(num_hidden_layers=1)), batch()
+    inputs["labels"] = inputs["input_ids"]
+    step(model, inputs)
+    assert 2.7 < hf.status(model).matmuls <= 3  # The last token of each row has no label.
+    model.generate(inputs["input_ids"], max_new_tokens=1)
+    assert hf.status(model).matmuls is None
+    step(model, inputs)
+    assert hf.status(hf.enable(model)).matmuls is None
 
 
 def test_a_model_that_is_not_enabled_has_no_status():

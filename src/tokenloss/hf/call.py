@@ -1,7 +1,7 @@
-"""One call of an enabled model, during which the head returns lazy logits.
+"""One call of an enabled model or of its head, during which the head returns lazy logits.
 
-The model calls its head once, as usual, and every hook on the head runs. The forward of the head's
-linear layers asks `call_using` whether this thread is inside such a call.
+The model calls its heads as usual, and every hook on them runs. The forward of their linear layers
+asks `call_using` whether this thread is inside such a call. If not, it makes a call of its own.
 """
 
 import math
@@ -11,8 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tokenloss.checks import is_in_backward
 from tokenloss.head import Head
-from tokenloss.hf.heads import is_plain_weight, projections
+from tokenloss.hf import tensor_parallel
+from tokenloss.hf.heads import Projection, is_plain_weight, projection_among, projections
+from tokenloss.hf.method import Method
 from tokenloss.hf.settings import Receipt, Settings
 from tokenloss.lazy.logits import Logits
 from tokenloss.lazy.observer import Observer
@@ -37,80 +40,72 @@ running = _Running()
 
 
 class Call(Observer):
-    """Use it as `start`, the model's forward, `finish`, and in any case `leave`."""
+    """Use it as `start` or `start_head`, the forward, `finish`, and in any case `leave`."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings.strict, settings.warned)
         self.settings = settings
-        self.layers: list[nn.Linear] = []  # that give lazy logits during this call
-        self.size: int | None = None  # of the logits in bytes, once the head has made them
+        self.projections: list[Projection] = []  # that this call is in charge of
+        self.is_fusing = False  # whether they should give lazy logits
+        self.size: int | None = None  # of the logits in bytes, once a head has made them
         self._checkpoints = checkpoint_depth()
-        self._is_running = self._is_counted = False
+        self._is_running = self._is_counted = self._is_metered = False
+        self._counts = True
 
     def start(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-        if self.settings.lazy and torch.compiler.is_compiling() and may_break_graph():
-            _break_graph()  # `finish` would break it too, but after the whole model was traced.
-        layers = projections(model.get_output_embeddings())
-        if kwargs.get("fused_lm_head") or self._is_nested(layers):
+        self._break_graph_early()
+        found = projections(model, self.settings.other_heads)
+        if kwargs.get("fused_lm_head") or self._is_nested(found):
             return  # TRL, or a call around this one, is in charge.
-        running.calls.append(self)
-        self._is_running = True
+        self._enter(found)
         if reason := self._ordinary_reason(model, args, kwargs):
             self.note(reason)
         elif self.settings.lazy and is_replica(model):
             self.give_up("DataParallel gathers the logits", "Use DistributedDataParallel.")
-        elif isinstance(layers, str):
-            self.give_up(layers, OR_DISABLE)
+        elif not found:
+            self.give_up("the model's get_output_embeddings() gives no head", OR_DISABLE)
         else:
-            self.layers = layers
+            self.is_fusing = True
 
-    def run_layer(self, layer: nn.Linear, input: Tensor, fn: Any = None) -> Any:
-        """Takes the place of the forward of one of `layers`."""
-        options = {**getattr(layer, "linear_options", {}), **self.settings.options}
-        if fn is not None:  # The model runs a loss inside its own `Head`.
-            self.was_read = True
-            self.size = self.size or size_of_logits(input, layer.out_features, input.dtype)
-            return Head.forward(layer, input, fn)  # type: ignore[arg-type]
-        weight = layer.weight
-        if options.get("group") is None and not is_plain_weight(weight, input):
-            self.give_up(NOT_PLAIN, OR_DISABLE)
-        elif checkpoint_depth() > self._checkpoints:
-            # The checkpoint's second run comes after this call, and would compute real logits.
-            self.give_up(
-                "the head runs under activation checkpointing", "Leave the head out of it."
-            )
-        else:
-            logits = lazy_output(
-                layer,
-                input,
-                weight,
-                options,
-                self,
-                leaves_model=self.settings.lazy,
-                has_adapter=len(self.layers) > 1,
-            )
-            if self.size is None:
-                self.size = size_of_logits(input, logits.shape[-1], logits.dtype)
-            return logits
-        return type(layer).forward(layer, input)
+    def start_head(self, projection: Projection) -> None:
+        """For a head that is called outside its model."""
+        self._break_graph_early()
+        self._enter([projection])
+        self.is_fusing = True
+        # An adapter is part of its base layer's call, and a checkpoint repeats an earlier one.
+        self._counts = not (projection.is_adapter or is_in_backward())
+
+    def projection_of(self, layer: nn.Module) -> Projection | None:
+        return projection_among(self.projections, layer)
+
+    def run_layer(self, forward: Method, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """Takes the place of the `forward` of one of `projections`."""
+        layer = forward.model
+        projection = self.projection_of(layer)
+        if self.is_fusing and projection is not None:
+            if projection.obstacle is not None:
+                self.give_up(projection.obstacle, OR_DISABLE)
+            elif results := self._fused(projection, *args, **kwargs):
+                return results[0]
+        return forward.original(layer, args, kwargs)
 
     def finish(self, output: Any) -> Any:
-        """The model's output, with the logits as the caller should get them."""
-        if self.layers and self.size is None and self.reason is None:
+        """The output, with the logits as the caller should get them."""
+        if self.is_fusing and self.size is None and self.reason is None:
             self.give_up("the model does not call its head", OR_DISABLE)
-        if self.layers:
+        if self.is_fusing:
             output = replace(output, Logits, self._returned)
-        if self._is_running:
+        if self._is_running and self._counts:
             self.count()
         return output
 
     def leave(self) -> None:
         if self._is_running:
             running.calls.pop()
-        self._is_running, self.layers = False, []  # Lazy logits must not keep the head alive.
+        self._is_running, self.projections = False, []  # Lazy logits must not keep the head alive.
 
     def count(self) -> None:
-        self._is_counted = True
+        self._is_counted, self.settings.is_metered = True, self._is_metered
         if torch.compiler.is_compiling():
             self.settings.receipt = Receipt(self.settings.tally, self.size or 0, self.reason)
         else:
@@ -126,17 +121,66 @@ class Call(Observer):
         if not self.settings.quiet:
             super().warn_once(message)
 
-    def _is_nested(self, layers: list[nn.Linear] | str) -> bool:
-        """Whether a running call is of this model too, or of one with the same head."""
+    def _break_graph_early(self) -> None:
+        """`finish` would break it too, but after the whole model was traced."""
+        if self.settings.lazy and torch.compiler.is_compiling() and may_break_graph():
+            _break_graph()
+
+    def _enter(self, found: list[Projection]) -> None:
+        running.calls.append(self)
+        self._is_running, self.projections = True, found
+
+    def _is_nested(self, found: list[Projection]) -> bool:
+        """Whether a running call is of this model too, or fuses the same head."""
         if any(call.settings is self.settings for call in running.calls):
             return True
-        return not isinstance(layers, str) and call_using(layers[0]) is not None
+        outer = call_using(found[0].layer) if found else None
+        return outer is not None and outer.is_fusing
+
+    def _fused(self, projection: Projection, input: Tensor, fn: Any = None) -> list[Any]:
+        """The layer's result, or nothing if its own forward has to run."""
+        layer = projection.layer
+        options = {**getattr(layer, "linear_options", {}), **self.settings.options}
+        if fn is not None:  # The model runs a loss inside its own `Head`.
+            self.was_read = True
+            self._add_size(projection, size_of_logits(input, layer.out_features, input.dtype))
+            return [Head.forward(layer, input, fn)]
+        weight = layer.weight
+        if projection.is_split:
+            group = options["group"] = tensor_parallel.group_of(weight)
+            is_plain = group is not None and is_plain_weight(weight.to_local(), input)
+        else:
+            is_plain = options.get("group") is not None or is_plain_weight(weight, input)
+        if not is_plain:
+            self.give_up(NOT_PLAIN, OR_DISABLE)
+            return []
+        if not self.settings.lazy and checkpoint_depth() > self._checkpoints:
+            # The checkpoint's second run comes after this call, and would compute real logits.
+            self.give_up("the head runs under activation checkpointing", f"Use {_USE_LAZY}.")
+            return []
+        if projection.is_split:
+            self.gathers, input = True, tensor_parallel.whole_hidden(input)
+        logits = lazy_output(
+            layer,
+            input,
+            weight,
+            options,
+            self,
+            leaves_model=self.settings.lazy,
+            has_adapter=any([x.is_adapter for x in self.projections]),
+        )
+        self._add_size(projection, size_of_logits(input, logits.shape[-1], logits.dtype))
+        self._is_metered = not torch.compiler.is_compiling()
+        return [logits]
+
+    def _add_size(self, projection: Projection, size: int) -> None:
+        self.size = (self.size or 0) + (0 if projection.is_adapter else size)
 
     def _ordinary_reason(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> str | None:
         """Why this call is meant to give real logits. Warns if the caller seems to be training."""
         settings = self.settings
         if settings.lazy:
-            return "generate()" if any(x is settings for x in running.generations) else None
+            return "generate()" if is_generating(settings) else None
         position = settings.labels_position
         labels = args[position] if position < len(args) else kwargs.get("labels")
         if labels is None:
@@ -167,11 +211,15 @@ class Call(Observer):
 
 
 def call_using(layer: nn.Module) -> Call | None:
-    """The running call of this thread that wants lazy logits from `layer`."""
-    for call in running.calls:
-        if any(each is layer for each in call.layers):
+    """The innermost running call of this thread that is in charge of `layer`."""
+    for call in running.calls[::-1]:
+        if call.projection_of(layer) is not None:
             return call
     return None
+
+
+def is_generating(settings: Settings) -> bool:
+    return any(x is settings for x in running.generations)
 
 
 def size_of_logits(hidden: Tensor, classes: int, dtype: torch.dtype) -> int:

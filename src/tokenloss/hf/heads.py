@@ -1,11 +1,13 @@
 """Finds the linear layers that make a model's logits, through the wrappers of PEFT and FSDP."""
 
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from tokenloss.head import Head
+from tokenloss.hf import tensor_parallel
 from tokenloss.hf.method import Method
 
 _LORA = "peft.tuners.lora.layer.Linear"
@@ -13,38 +15,56 @@ _MODULES_TO_SAVE = "peft.utils.other.ModulesToSaveWrapper"
 _FSDP1 = "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel"
 
 
-def projections(head: Any) -> list[nn.Linear] | str:
-    """Every layer of the head that has one output for each class, or why it cannot be fused.
+class Projection:
+    """A module of a head that has one output for each class.
 
-    The wrappers' own code stays in charge. It chooses among these layers and adds their outputs.
+    Attributes:
+        obstacle: why it cannot be fused, or None.
+        is_split: whether tensor parallelism splits its classes, and then gathers its output.
+        is_adapter: whether its output is added to another projection's.
     """
-    if head is None:
-        return "the model's get_output_embeddings() gives no head"
-    if _is_patched(head):
-        return "the head's forward has been replaced"
-    kind = _class_name(head)
-    if kind == _FSDP1:
-        parts = [head.module]
-    elif kind == _MODULES_TO_SAVE:
-        parts = [head.original_module, *head.modules_to_save.values()]
-    elif kind == _LORA:
-        names = [] if head.disable_adapters or head.merged else head.active_adapters
-        for name in names:
-            if name in head.lora_variant:
-                return f"the head's adapter is a {type(head.lora_variant[name]).__name__}"
-        parts = [head.base_layer, *head.lora_B.values()]
-    elif type(head).forward is nn.Linear.forward or type(head).forward is Head.forward:
-        return [head]
-    else:
-        return f"the head is a {kind}, not a plain nn.Linear"
 
-    layers = []
-    for part in parts:
-        found = projections(part)
-        if isinstance(found, str):
-            return found
-        layers += found
-    return layers
+    def __init__(self, layer: Any, obstacle: str | None = None, is_split: bool = False) -> None:
+        self.layer, self.obstacle, self.is_split = layer, obstacle, is_split
+        self.is_adapter = False
+
+
+def projections(model: Any, other_heads: tuple[str, ...]) -> list[Projection]:
+    """Those of the model's own head, and of the modules that `other_heads` names."""
+    heads = [model.get_output_embeddings()]
+    for path in other_heads:
+        module = model
+        for name in path.split("."):
+            module = getattr(module, name, None)
+        heads.append(module)
+    return _of_all(heads)
+
+
+def projection_among(found: list[Projection], layer: nn.Module) -> Projection | None:
+    for each in found:
+        if each.layer is layer:
+            return each
+    return None
+
+
+def find_other_heads(model: Any) -> tuple[str, ...]:
+    """The names of the heads that `get_output_embeddings` does not give.
+
+    Such a head is a linear layer outside the backbone, with one output for each class. If it is the
+    model's own child, it may hold several vocabularies side by side. A layer is not a head if
+    another could take its output, which tells the two apart when the vocabulary is small.
+    """
+    own = model.get_output_embeddings()
+    sizes = {*_vocabularies(getattr(model, "config", None))}
+    sizes |= {getattr(x.layer, "out_features", 0) for x in _of_all([own])}
+    sizes.discard(0)
+    inputs = {x.in_features for x in model.modules() if isinstance(x, nn.Linear)}
+    return tuple(
+        path
+        for path, width in _layers_outside_backbones(model, own)
+        if width not in inputs
+        and any(width == size or ("." not in path and width % size == 0) for size in sizes)
+    )
 
 
 def is_plain_weight(weight: Tensor, hidden: Tensor) -> bool:
@@ -58,6 +78,73 @@ def forward_name(layer: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in layer.__dict__ else "forward"
 
 
+def _of_all(heads: Any) -> list[Projection]:
+    return [found for head in heads for found in _of(head)]
+
+
+def _of(head: Any) -> list[Projection]:
+    """The wrappers' own code stays in charge. It chooses among these and adds their outputs."""
+    if head is None or isinstance(head, nn.Embedding):  # which takes ids, and makes no logits
+        return []
+    if isinstance(head, (nn.ModuleList, list, tuple)):
+        return _of_all(head)
+    if isinstance(head, nn.ModuleDict):
+        return _of_all(head.values())
+    if not isinstance(head, nn.Module):
+        return []
+    forward = _without_ours(head.__dict__.get(forward_name(head)))
+    split = tensor_parallel.Split.of(head, forward)
+    if split is not None:
+        if not split.gathers_classes:
+            return [Projection(head, "the head's tp_plan is not colwise_gather_output")]
+        forward = _without_ours(split.forward)
+    if forward is not None and not _is_own(forward, head):
+        return [Projection(head, "the head's forward has been replaced")]
+    if type(head).forward is nn.Linear.forward or type(head).forward is Head.forward:
+        return [Projection(head, is_split=split is not None)]
+    kind = _class_name(head)
+    if split is None and kind == _FSDP1:
+        return _of(head.module)
+    if split is None and kind == _MODULES_TO_SAVE:
+        return _of_all([head.original_module, head.modules_to_save])
+    if split is None and kind == _LORA:
+        return _of_lora(head)
+    return [Projection(head, f"the head is a {kind}, not a plain nn.Linear")]
+
+
+def _of_lora(head: Any) -> list[Projection]:
+    for name in [] if head.disable_adapters or head.merged else head.active_adapters:
+        if name in head.lora_variant:
+            variant = type(head.lora_variant[name]).__name__
+            return [Projection(head, f"the head's adapter is a {variant}")]
+    base, adapters = _of(head.base_layer), _of(head.lora_B)
+    for each in adapters:
+        each.is_adapter = True
+    for each in base + adapters:
+        if each.obstacle is not None:  # One real term makes the sum real.
+            return [Projection(head, each.obstacle)]
+    return base + adapters
+
+
+def _vocabularies(config: Any) -> Iterator[int]:
+    if isinstance(size := getattr(config, "vocab_size", None), int):
+        yield size
+    for name in getattr(config, "sub_configs", ()):
+        yield from _vocabularies(getattr(config, name, None))
+
+
+def _layers_outside_backbones(module: nn.Module, own: Any) -> Iterator[tuple[str, int]]:
+    """The path and the output width of each linear layer, or of its wrapper, other than `own`."""
+    for name, child in module.named_children():
+        if child is own or hasattr(child, "get_output_embeddings"):  # a model of its own
+            continue
+        if isinstance(width := getattr(child, "out_features", None), int):
+            yield name, width
+        else:
+            for path, width in _layers_outside_backbones(child, own):
+                yield f"{name}.{path}", width
+
+
 def _class_name(module: nn.Module) -> str:
     """The class whose forward runs. FSDP makes subclasses, and PEFT need not be installed."""
     forward = type(module).forward
@@ -68,8 +155,11 @@ def _class_name(module: nn.Module) -> str:
     return f"{type(module).__module__}.{type(module).__name__}"
 
 
-def _is_patched(layer: nn.Module) -> bool:
-    forward = layer.__dict__.get(forward_name(layer))
-    if forward is None or isinstance(forward, Method):
-        return False
-    return not (inspect.ismethod(forward) and forward.__func__ == type(layer).forward)
+def _without_ours(forward: Any) -> Any:
+    while isinstance(forward, Method):
+        forward = forward.previous
+    return forward
+
+
+def _is_own(forward: Any, layer: nn.Module) -> bool:
+    return inspect.ismethod(forward) and forward.__func__ == type(layer).forward

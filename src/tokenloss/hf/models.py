@@ -6,9 +6,19 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from tokenloss import meter
 from tokenloss.checks import check_bool
+from tokenloss.hf.heads import find_other_heads, projections
 from tokenloss.hf.settings import Settings, Status
-from tokenloss.hf.wrappers import Forward, Generate, GetHead, LayerForward, Replicate, wrap_head
+from tokenloss.hf.wrappers import (
+    Forward,
+    Generate,
+    GetHead,
+    LayerForward,
+    Replicate,
+    wrap_every_head,
+    wrap_heads,
+)
 from tokenloss.logits import linear
 from tokenloss.losses.keywords import LinearKeywords
 
@@ -28,8 +38,8 @@ def enable(
 ) -> Model:
     """Fuses a transformers model's head with its loss, in place, and returns the model.
 
-    Every call then returns lazy logits, and the code that uses them is fused. So are the TRL
-    trainers that bypass the head.
+    Every call of the model or of its head then returns lazy logits, and the code that uses them is
+    fused. So are the TRL trainers that bypass the head.
 
     Args:
         model: a transformers model, or a wrapper of one, such as PEFT's.
@@ -49,10 +59,12 @@ def enable(
     disable(inner)
     parameters = list(inspect.signature(type(inner).forward).parameters)[1:]
     position = parameters.index("labels") if "labels" in parameters else len(parameters)
-    inner._tokenloss = Settings(lazy, strict, eval_logits, linear_options, position)
+    inner._tokenloss = Settings(
+        lazy, strict, eval_logits, linear_options, position, find_other_heads(inner)
+    )
     for method in Forward, GetHead, Replicate:
         method.install(inner)
-    wrap_head(inner)
+    wrap_heads(inner)
     if lazy and hasattr(inner, "generate"):
         Generate.install(inner)
     return model
@@ -69,18 +81,22 @@ def disable(model: Model) -> Model:
         if "_tokenloss" not in module.__dict__:  # An inner model may be enabled on its own.
             LayerForward.uninstall(module)
             Replicate.uninstall(module)
+    wrap_every_head()  # which may share its head with this one
     return model
 
 
 def status(model: nn.Module) -> Status:
-    """How many of an enabled model's calls were fused, and why the others were not."""
-    settings = settings_of(unwrap(model))
+    """How many of an enabled model's calls were fused, why others were not, and a step's cost."""
+    inner = unwrap(model)
+    settings = settings_of(inner)
     if settings is None:
         raise ValueError(
             f"model is a {type(model).__name__} that is not enabled, so no call was counted. Call "
             "tokenloss.hf.enable(model) first."
         )
-    return settings.status()
+    found = projections(inner, settings.other_heads) if settings.is_metered else []
+    costs = [meter.matmuls_of(x.layer) for x in found if not x.is_adapter]
+    return settings.status(max((x for x in costs if x is not None), default=None))
 
 
 def settings_of(model: Any) -> Settings | None:
@@ -121,8 +137,9 @@ def _check_options(options: dict[str, Any]) -> None:
             )
     if options.get("group") is not None:
         raise TypeError(
-            "group would take each rank's whole head for a shard. Leave it out; for a split "
-            "vocabulary, use tokenloss.Head."
+            "group would take each rank's whole head for a shard. Leave it out: enable() "
+            "finds the group of a model that has a tp_plan. For a split of your own, use "
+            "tokenloss.Head."
         )
     if unknown := options.keys() - LinearKeywords.__annotations__.keys():
         refused = *_FROM_THE_MODEL, "group", "shard_sizes"

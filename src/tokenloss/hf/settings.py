@@ -18,17 +18,23 @@ class Status:
         unfused: the calls that did.
         reasons: why they did, each reason once.
         bytes_avoided: the size of the largest logits that were not computed.
+        matmuls: what the last step cost, in matmuls of all its tokens with the whole head. Plain
+            PyTorch trains in 3. Of several heads, it is the costliest one's. None if the last call
+            was compiled, bypassed the head or ran the head's own forward.
     """
 
     fused: int
     unfused: int
     reasons: tuple[str, ...]
     bytes_avoided: int
+    matmuls: float | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         text = f"{self.fused} of {self.fused + self.unfused} calls fused"
         if self.fused:
             text += f", avoiding up to {self.bytes_avoided / 2**20:,.2f} MiB of logits"
+        if self.matmuls is not None:
+            text += f"; the last step took {self.matmuls:.1f} matmuls of the head's size"
         return f"{text}; unfused: {'; '.join(self.reasons)}" if self.reasons else text
 
 
@@ -75,20 +81,23 @@ class Settings:
     eval_logits: bool
     options: dict[str, Any]
     labels_position: int
+    other_heads: tuple[str, ...] = ()  # see `find_other_heads`
     quiet: bool = False
     warned: list[str] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
     receipt: Receipt | None = None
+    is_metered: bool = False  # whether `tokenloss.meter` saw the last call
 
-    def status(self) -> Status:
+    def status(self, matmuls: float | None = None) -> Status:
         sizes, reasons = self._counts()
         largest = max((size for size, calls in sizes.items() if calls), default=0)
-        return Status(sum(sizes.values()), sum(reasons.values()), tuple(reasons), largest)
+        return Status(sum(sizes.values()), sum(reasons.values()), tuple(reasons), largest, matmuls)
 
     def as_dict(self) -> dict[str, Any]:
         """What a pickle holds, in built-in types."""
         sizes, reasons = self._counts()
         return {name: getattr(self, name) for name in _STORED} | {
+            "other_heads": self.other_heads,
             "sizes": sizes,
             "reasons": reasons,
         }
@@ -96,6 +105,7 @@ class Settings:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Settings":
         settings = cls(**{name: stored[name] for name in _STORED})
+        settings.other_heads = stored.get("other_heads", ())
         settings.tally.sizes.update(stored["sizes"])
         settings.tally.reasons.update(stored["reasons"])
         return settings

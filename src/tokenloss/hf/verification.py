@@ -54,7 +54,9 @@ def verify(model: nn.Module, batch: Mapping[str, Any]) -> Report:
     was_enabled = settings_of(inner) is not None
     own = (inner if was_enabled else enable(inner))._tokenloss
     options = {name: x for name, x in own.options.items() if name not in _INEXACT}
-    trial = Settings(own.lazy, False, False, options, own.labels_position, quiet=True)
+    trial = Settings(
+        own.lazy, False, False, options, own.labels_position, own.other_heads, quiet=True
+    )
     try:
         inner._tokenloss = None
         stock_loss, stock_gradients = _step(model, batch)

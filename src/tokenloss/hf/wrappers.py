@@ -1,5 +1,6 @@
 """The methods that `enable` puts on a model and on its head. They keep nothing about a call."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,8 @@ import torch
 from torch import nn
 
 from tokenloss.hf import trl_patches
-from tokenloss.hf.call import Call, call_using, running
-from tokenloss.hf.heads import forward_name, projections
+from tokenloss.hf.call import Call, call_using, is_generating, running
+from tokenloss.hf.heads import forward_name, projection_among, projections
 from tokenloss.hf.method import Method
 from tokenloss.hf.registry import enabled_models, register
 
@@ -27,9 +28,9 @@ class Forward(Method):
             return self.original(model, args, kwargs)
         # The head may have been replaced, or given an adapter, since the last call.
         if torch.compiler.is_compiling():
-            _wrap_every_head()
+            wrap_every_head()
         else:
-            wrap_head(model)
+            wrap_heads(model)
         call = Call(settings)
         try:
             call.start(model, args, kwargs)
@@ -39,16 +40,29 @@ class Forward(Method):
 
 
 class LayerForward(Method):
-    """The forward of a linear layer of the head."""
+    """The forward of one of a model's projections."""
 
     name = "forward"
+    owner: weakref.ref | None = None  # the model that had the layer when it was last wrapped
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         layer = self.model
-        call = call_using(layer)
-        if call is None:
+        if (outer := call_using(layer)) is not None:
+            return outer.run_layer(self, args, kwargs)
+        wrap_every_head()  # The layer may be a copy, or have been given an adapter.
+        model = None if self.owner is None else self.owner()
+        settings = None if model is None else model.__dict__.get("_tokenloss")
+        if settings is None or not settings.lazy or is_generating(settings):
             return self.original(layer, args, kwargs)
-        return call.run_layer(layer, *args, **kwargs)
+        projection = projection_among(projections(model, settings.other_heads), layer)
+        if projection is None:  # It is no longer part of the head.
+            return self.original(layer, args, kwargs)
+        call = Call(settings)
+        try:
+            call.start_head(projection)
+            return call.finish(call.run_layer(self, args, kwargs))
+        finally:
+            call.leave()
 
 
 class Generate(Method):
@@ -92,18 +106,20 @@ class Replicate(Method):
         return replica
 
 
-def wrap_head(model: Any) -> None:
-    layers = projections(model.get_output_embeddings())
-    for layer in () if isinstance(layers, str) else layers:
+def wrap_heads(model: Any) -> None:
+    settings = model.__dict__.get("_tokenloss")
+    for projection in () if settings is None else projections(model, settings.other_heads):
+        layer = projection.layer
         name = forward_name(layer)
         if not isinstance(layer.__dict__.get(name), LayerForward):
             LayerForward.install(layer, name)
+        layer.__dict__[name].owner = weakref.ref(model)
         if Replicate.name not in layer.__dict__:
             Replicate.install(layer)
 
 
 @torch.compiler.assume_constant_result
-def _wrap_every_head() -> None:
+def wrap_every_head() -> None:
     """Runs while the compiler traces. Torch 2.11 cannot pass a model to such a function."""
     for model in enabled_models():
-        wrap_head(model)
+        wrap_heads(model)

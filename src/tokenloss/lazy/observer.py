@@ -27,11 +27,13 @@ class Observer:
     Attributes:
         was_read: something was computed from them without the full logits.
         reason: why the full logits were computed, if they were.
+        gathers: whether the real logits of a split vocabulary have every rank's classes, as those
+            of a model with a `tp_plan` do. Otherwise only `materialize` gives any: this rank's.
     """
 
     def __init__(self, strict: bool = False, warned: list[str] | None = None) -> None:
         self.strict, self.warned = strict, [] if warned is None else warned
-        self.was_read = False
+        self.was_read = self.gathers = False
         self.reason: str | None = None
 
     def fall_back(self, operation: str) -> None:

@@ -1,0 +1,210 @@
+"""A head that is called on its own, and models that have several."""
+
+import copy
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_outputs import CausalLMOutput
+
+import tokenloss
+from hf.models import DEVICE, VOCAB, assert_same, batch, build, our_warnings, step
+from lazy import idioms
+from tokenloss import hf
+
+HIDDEN = torch.linspace(-1, 1, 3 * 64, device=DEVICE).view(3, 64)
+
+
+def small():
+    return build(num_hidden_layers=1)
+
+
+def lens(model):
+    """A loss on the head's reading of every layer."""
+
+    def call(input_ids, labels, **_):
+        layers = model.get_decoder()(input_ids, output_hidden_states=True).hidden_states
+        logits = [model.get_output_embeddings()(hidden) for hidden in layers]
+        terms = [idioms.ce(z, labels) + idioms.entropy(z).mean() for z in logits]
+        return SimpleNamespace(loss=sum(terms))
+
+    return call
+
+
+def chunk_loop(model, reentrant=None):
+    def part(hidden, labels):
+        return idioms.ce(model.lm_head(hidden), labels, reduction="sum")
+
+    def call(input_ids, labels, **_):
+        hidden = model.model(input_ids).last_hidden_state
+        chunks = zip(hidden.split(6, 1), labels.split(6, 1), strict=True)
+        if reentrant is None:
+            return SimpleNamespace(loss=sum(part(*x) for x in chunks))
+        losses = [checkpoint(part, *x, use_reentrant=reentrant) for x in chunks]
+        return SimpleNamespace(loss=sum(losses))
+
+    return call
+
+
+def assert_exact(model, exact, inputs, caller=lambda model: model):
+    assert_same(step(model, inputs, caller(model)), step(exact.double(), inputs, caller(exact)))
+
+
+CALLERS = {
+    "a logit lens": lens,
+    "a chunk loop": chunk_loop,
+    "checkpointed chunks": lambda model: chunk_loop(model, False),
+    "reentrant chunks": lambda model: chunk_loop(model, True),
+}
+
+
+@pytest.mark.parametrize("name", CALLERS)
+def test_each_call_of_the_head_is_fused_and_counted_once(name):
+    model = hf.enable(small(), strict=True)
+    assert_exact(model, small(), batch(), CALLERS[name])
+    assert (hf.status(model).fused, hf.status(model).unfused) == (2, 0)
+
+
+@pytest.mark.parametrize("enable_first", [False, True])
+@pytest.mark.parametrize("option", ["target_modules", "modules_to_save"])
+def test_a_head_that_peft_has_wrapped(option, enable_first):
+    peft = pytest.importorskip("peft")
+    options = {"target_modules": ["v_proj"], "init_lora_weights": False} | {option: ["lm_head"]}
+    model = hf.enable(small(), strict=True) if enable_first else small()
+    model = peft.get_peft_model(model, peft.LoraConfig(**options))
+    exact = hf.disable(copy.deepcopy(model))
+    assert_exact(model if enable_first else hf.enable(model, strict=True), exact, batch(), lens)
+    assert (hf.status(model).fused, hf.status(model).bytes_avoided) == (2, 24 * VOCAB * 4)
+
+
+def test_the_models_settings_apply():
+    model = hf.enable(small())
+    with our_warnings() as warnings:
+        model.lm_head(HIDDEN).tril()
+    assert len(warnings) == 1
+    assert hf.status(model).reasons == ("the code uses tril on the logits",)
+    with pytest.raises(RuntimeError, match="tril"):
+        hf.enable(model, strict=True).lm_head(HIDDEN).tril()
+    with pytest.raises(ValueError, match="memory_budget"):
+        hf.enable(model, memory_budget=1).lm_head(HIDDEN).logsumexp(-1)
+
+
+def test_a_head_that_cannot_be_fused_says_so():
+    model = small()
+    model.lm_head = nn.Sequential(model.lm_head, nn.Tanh())
+    with pytest.raises(RuntimeError, match=r"not a plain nn\.Linear"):
+        hf.enable(model, strict=True).lm_head(HIDDEN)
+
+
+def test_a_head_gives_real_logits_unless_its_model_gives_lazy_ones():
+    model, seen = hf.enable(small()), []
+    head = model.lm_head
+    assert isinstance(head(HIDDEN), tokenloss.Logits)
+    seen.append(copy.deepcopy(head)(HIDDEN))
+    with model.model.register_forward_hook(lambda *_: seen.append(head(HIDDEN))):
+        model.generate(batch()["input_ids"], max_new_tokens=1)
+    seen.append(hf.enable(model, lazy=False).lm_head(HIDDEN))
+    seen.append(hf.disable(hf.enable(model)).lm_head(HIDDEN))
+    hf.enable(model).lm_head = nn.Linear(64, VOCAB)
+    seen.append(head(HIDDEN))
+    assert [type(x) for x in seen] == [torch.Tensor] * 5
+
+
+def test_a_compiled_function_may_call_the_head():
+    torch.compiler.reset()
+    model = hf.enable(small(), strict=True)
+    labels = torch.tensor([1, 5, 9], device=DEVICE)
+
+    def loss(hidden):
+        return idioms.ce(model.lm_head(hidden), labels)
+
+    found = torch.compile(loss, backend="eager", fullgraph=True)(HIDDEN)
+    expected = idioms.ce(HIDDEN.double() @ model.lm_head.weight.double().T, labels)
+    torch.testing.assert_close(found, expected.float())
+    assert hf.status(model).fused == 1
+
+
+class Foresighted(transformers.PreTrainedModel):
+    """It predicts three tokens. Its byte vocabulary is as large as some of its other widths."""
+
+    def __init__(self):
+        super().__init__(transformers.PretrainedConfig())
+        torch.manual_seed(0)
+        self.embed_tokens = nn.Embedding(VOCAB, 16)
+        self.widen, self.narrow = nn.Linear(16, 2 * VOCAB), nn.Linear(2 * VOCAB, 16)
+        self.lm_head = nn.Linear(16, VOCAB)
+        heads = (nn.Sequential(nn.Linear(16, 16), nn.Linear(16, VOCAB)) for _ in range(2))
+        self.later = nn.ModuleList(heads)
+        self.to(DEVICE)
+
+    def forward(self, input_ids, attention_mask, labels):
+        hidden = self.narrow(self.widen(self.embed_tokens(input_ids)).tanh())
+        logits = [head(hidden) for head in (self.lm_head, *self.later)]
+        losses = [idioms.ce(z[:, :-far], labels[:, far:]) for far, z in enumerate(logits, 1)]
+        return CausalLMOutput(loss=sum(losses), logits=torch.stack(logits))
+
+
+def musicgen():
+    sizes = {"hidden_size": 32, "ffn_dim": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.MusicgenDecoderConfig(
+        vocab_size=VOCAB,
+        num_codebooks=3,
+        pad_token_id=VOCAB,
+        bos_token_id=VOCAB,
+        dropout=0.0,
+        **sizes,
+    )
+    torch.manual_seed(0)
+    labels = batch(rows=6)["labels"].view(2, 12, 3)
+    return transformers.MusicgenForCausalLM(config).to(DEVICE), {"labels": labels}
+
+
+def dia():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 16}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    across = {
+        f"cross_{name}": sizes[name] for name in sizes if "head" in name or name == "hidden_size"
+    }
+    config = transformers.DiaConfig(
+        encoder_config=sizes,
+        decoder_config=sizes | across | {"vocab_size": VOCAB, "num_channels": 3},
+        delay_pattern=[0, 1, 2],
+    )
+    torch.manual_seed(0)
+    codes = batch(rows=6)
+    inputs = {"input_ids": batch()["input_ids"], "labels": codes["labels"]}
+    model = transformers.DiaForConditionalGeneration(config).to(DEVICE)
+    return model, inputs | {"decoder_input_ids": codes["input_ids"].view(2, 12, 3)}
+
+
+SEVERAL = {"future tokens": lambda: (Foresighted(), batch()), "musicgen": musicgen, "dia": dia}
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("name", SEVERAL)
+def test_every_head_of_a_model_is_fused(name, lazy):
+    (model, inputs), (exact, _) = SEVERAL[name](), SEVERAL[name]()
+    ours, expected = (
+        step(hf.enable(model, lazy=lazy, strict=True), inputs),
+        step(exact.double(), inputs),
+    )
+    assert_same(ours, expected)
+    assert (hf.status(model).fused, hf.status(model).bytes_avoided) == (1, 3 * 24 * VOCAB * 4)
+    if lazy:
+        entropies = (idioms.entropy(x[0].logits).float() for x in (ours, expected))
+        torch.testing.assert_close(*entropies)
+        assert hf.verify(model, inputs).fused
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_the_heads_of_a_copy_belong_to_the_copy(clone):
+    model = hf.enable(Foresighted())
+    twin = clone(model)
+    for head in twin.lm_head, *twin.later:
+        assert isinstance(head(HIDDEN[:, :16]), tokenloss.Logits)
+    assert (hf.status(twin).fused, hf.status(model).fused) == (3, 0)
+    assert b"tokenloss" not in pickle.dumps(hf.disable(twin))
