@@ -13,6 +13,10 @@ from tokenloss.torch_compat import is_transformed
 
 _TRACKER = ModuleTracker()
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_INTEGERS = (
+    *(torch.int64, torch.int32, torch.int16, torch.int8),
+    *(torch.uint64, torch.uint32, torch.uint16, torch.uint8),
+)
 
 
 def describe(value: Any) -> str:
@@ -79,16 +83,16 @@ def check_tensor(name: str, value: Any) -> None:
 
 
 def check_floating(name: str, value: Any) -> None:
-    check_tensor(name, value)
-    if value.dtype not in _FLOATS:
+    if not isinstance(value, Tensor) or value.dtype not in _FLOATS:
+        check_tensor(name, value)
         raise TypeError(
             f"{name} must be float32, bfloat16, float16 or float64, but is {describe(value)}."
         )
 
 
 def check_integer(name: str, value: Any, hint: str = "") -> None:
-    check_tensor(name, value)
-    if value.is_floating_point() or value.is_complex() or value.dtype == torch.bool:
+    if not isinstance(value, Tensor) or value.dtype not in _INTEGERS:
+        check_tensor(name, value)
         raise TypeError(f"{name} must hold integer class ids, but is {describe(value)}.{hint}")
 
 

@@ -11,16 +11,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Subclass = TypeVar("Subclass", bound=Tensor)
 
 HAS_OLD_COMPILER = torch.__version__ < "2.13"
+_NOTHING = contextlib.nullcontext()
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 has_torch_function = torch._C._is_torch_function_enabled
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+assert_on_device = torch._assert_async
+"""Fails the device if a 0-d condition is false. CUDA refuses a message of over 254 characters."""
 collate_functions = default_collate_fn_map
 
 
@@ -68,11 +72,10 @@ def version(tensor: Tensor) -> int:
     return 0 if Tensor.is_inference(tensor) else tensor._version
 
 
-def assert_on_device(condition: Tensor, message: str) -> None:
-    """Fails the device if the 0-d `condition` is false. The host does not wait."""
-    if not condition.is_cpu and len(message) > 254:  # CUDA refuses it, even if all is well.
-        message = message[: message.rindex(". ", 0, 254) + 1]
-    torch._assert_async(condition, message)
+def is_counting_flops() -> bool:
+    """Whether a `FlopCounterMode` is active."""
+    modes = _get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
 
 
 def history(tensor: Tensor) -> object:
@@ -110,22 +113,35 @@ def has_saved_tensor_hooks() -> bool:
 def checkpoint_depth() -> int:
     """How many activation checkpoints will run the current code again.
 
-    Only their names tell their saved-tensor hooks from those that offload. PyTorch shows just the
-    innermost hooks, so they are all taken off and put back.
+    Only their names tell their saved-tensor hooks from those that offload.
     """
+    with without_saved_tensor_hooks() as hooks:
+        return sum("checkpoint" in str(getattr(pack, "__module__", "")) for pack, _ in hooks)
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[list[tuple]]:
+    """Takes off all the pairs of hooks, lists them, and puts them back."""
     autograd: Any = torch._C._autograd
     hooks = []
     while has_saved_tensor_hooks():
         hooks.append(autograd._top_saved_tensors_default_hooks(True))
         autograd._pop_saved_tensors_default_hooks()
-    for pack, unpack in reversed(hooks):
-        autograd._push_saved_tensors_default_hooks(pack, unpack)
-    return sum("checkpoint" in str(getattr(pack, "__module__", "")) for pack, _ in hooks)
+    try:
+        yield hooks
+    finally:
+        for pack, unpack in reversed(hooks):
+            autograd._push_saved_tensors_default_hooks(pack, unpack)
+
+
+def recording() -> contextlib.AbstractContextManager:
+    """Records gradients for something that is made once and then reused in any grad mode."""
+    is_recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    return _NOTHING if is_recording and not has_saved_tensor_hooks() else _start_recording()
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[None]:
-    """Records gradients for something that is made once and then reused in any grad mode."""
+def _start_recording() -> Iterator[None]:
     with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
         if has_saved_tensor_hooks():  # A checkpoint's second run would not make it again.
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))

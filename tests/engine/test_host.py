@@ -18,11 +18,10 @@ from reference import HERE, check, make, run
 from schedules import always_skipping, forcing
 from tokenloss.backends import choose_backend
 from tokenloss.backends.matmul import is_native
-from tokenloss.engine import chunking, plan
+from tokenloss.engine import chunking, fingerprint, plan
 from tokenloss.engine.spec import Reduction, WeightedSum
 from tokenloss.engine.table import Count
 from tokenloss.tokens import Tokens
-from tokenloss.torch_compat import assert_on_device
 
 BF16 = torch.bfloat16
 TRITON = SimpleNamespace(device=HERE.device, backend="triton")
@@ -237,10 +236,8 @@ def test_forward_and_backward_take_at_most_260_calls(shape):
     assert shape[0].total() <= 260
 
 
-def test_an_assertion_on_a_gpu_has_a_message_that_cuda_accepts(monkeypatch):
-    monkeypatch.setattr(torch, "_assert_async", mock.Mock())
-    assert_on_device(torch.ones((), device="meta"), "This is one sentence. " * 13)
-    assert torch._assert_async.call_args.args[1] == ("This is one sentence. " * 11).strip()
+def test_an_assertion_on_a_gpu_has_a_message_that_cuda_accepts():
+    assert max(map(len, fingerprint._MESSAGES.values())) <= 254
 
 
 @pytest.mark.parametrize("budget", [None, "64MiB"])

@@ -14,6 +14,7 @@ from schedules import always_skipping, forcing
 from tokenloss import engine
 from tokenloss.backends import matmul
 from tokenloss.backends.protocol import Stats
+from tokenloss.engine import chunking
 from tokenloss.tokens import Tokens
 
 CPU = SimpleNamespace(device="cpu", backend="torch")
@@ -70,6 +71,20 @@ def test_compiled_code_skips_them_too_and_its_masked_tokens(name):
     torch.compiler.reset()
     assert multiplied(problem.target, a_quarter(problem)) == 1.5
     assert multiplied(problem.ignoring(), torch.ones(64)) == 3 * 0.75
+
+
+def test_a_frozen_head_streams_unless_most_tokens_had_no_gradient_in_its_last_step():
+    problem, found = make(CPU, tokens=(64,), frozen=("weight",)), []
+    with forcing("stream"), mock.patch.object(chunking, "tokens_to_keep", return_value=0):
+        for weights in *[a_quarter(problem)] * 2, *[torch.ones(64)] * 2:
+            with Meter() as meter:
+                ours = run(tl.logprobs, problem, problem.target, upstream=weights)
+            found.append(meter.products / (64 * problem.tensors["weight"].numel()))
+            plain = run(
+                reference.logprobs, problem, problem.target, upstream=weights, materialize=True
+            )
+            torch.testing.assert_close(ours, plain)
+    assert found == [2, 1.5, 3, 2]
 
 
 def test_without_skip_masked_nothing_is_skipped():

@@ -209,6 +209,7 @@ def graphs(monkeypatch):
     monkeypatch.setattr(program, "FEWEST_COMPILED", 0)
     monkeypatch.setattr(program, "may_compile", lambda device: True)
     monkeypatch.setattr(program, "_compiled", {})
+    monkeypatch.setattr(program, "_failed", set())
     monkeypatch.setattr(
         torch, "compile", lambda function, **options: compile(function, backend=backend, **options)
     )

@@ -1,4 +1,4 @@
-"""How to compute one block of logits. Backends know no loss and loop over no chunks."""
+"""How to compute one block of logits. Backends loop over no chunks."""
 
 import functools
 import warnings

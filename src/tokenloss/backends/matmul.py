@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from tokenloss.backends.protocol import LogitsSource, precise
+from tokenloss.torch_compat import is_counting_flops
 
 _SETTING_LOCK = threading.Lock()
 _NOTHING = contextlib.nullcontext()
@@ -70,11 +70,8 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, add: bool, square: int = 
     CPU without bf16 units that is also far faster than a bf16 matmul.
     """
     dtype = left.dtype
-    if (
-        right.dtype == dtype
-        and out.dtype in (dtype, precise(dtype))
-        and is_native(dtype, out.device)
-    ):
+    fits = out.dtype == dtype or (out.dtype == torch.float32 and dtype.itemsize == 2)
+    if fits and right.dtype == dtype and is_native(dtype, out.device):
         with _without_fp16_sums() if dtype == torch.float16 else _NOTHING:
             _multiply_natively(left, right, out, add)
         return
@@ -89,12 +86,6 @@ def multiply(left: Tensor, right: Tensor, out: Tensor, add: bool, square: int = 
             operands = left[rows, inner].to(dtype), right[inner, columns].to(dtype)
             torch.addmm(total, *operands, out=total)
         part.copy_(total)
-
-
-def _is_counting_flops() -> bool:
-    """`FlopCounterMode` raises a TypeError for an `addmm` with an `out_dtype`."""
-    modes = _get_current_dispatch_mode_stack()
-    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
 
 
 def _multiply_natively(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
@@ -114,7 +105,7 @@ def _multiply_natively(left: Tensor, right: Tensor, out: Tensor, add: bool) -> N
     wider: dict = {} if out.dtype == left.dtype else {"out_dtype": out.dtype}
     if not add:
         torch.mm(left, right, out=out, **wider)
-    elif wider and _is_counting_flops():
+    elif wider and is_counting_flops():  # whose counter refuses an `addmm` with an `out_dtype`
         rows = max(_STRIP // max(out.shape[1], 1), 1)
         for strip, total in zip(left.split(rows), out.split(rows), strict=True):
             total += torch.mm(strip, right, **wider)

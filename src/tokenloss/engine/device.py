@@ -10,6 +10,11 @@ _thread = threading.local()
 _NOTHING = contextlib.nullcontext()
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded. The host may then not wait for the device."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def on_device(tensor: Tensor) -> contextlib.AbstractContextManager:
     """Kernels launch on the current device, which need not be the tensors'."""
     if not tensor.is_cuda:

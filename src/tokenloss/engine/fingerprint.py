@@ -22,6 +22,7 @@ from tokenloss.torch_compat import assert_on_device, breaks_graph, version
 _RUN = 8  # neighbouring entries that are sampled together
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # NaN must equal itself.
 _watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
+_copied: "weakref.WeakSet[Watch]" = weakref.WeakSet()  # those that hold a copy
 _listing = threading.Lock()
 
 
@@ -67,9 +68,9 @@ def watch(matrix: Tensor, fingerprint: Tensor, is_trained: bool) -> Any:
 def _watch_now(matrix: Tensor, fingerprint: Tensor, is_trained: bool) -> Watch:
     _listen_to_optimizers()
     found = Watch(matrix, is_trained)
-    if is_trained:  # The next step has begun, and an old copy would add to its peak of memory.
-        for each in _living():
-            if each.is_spent and each.is_copy and each.storage is found.storage:
+    if is_trained and _copied:  # A step has begun, and an old copy would add to its peak of memory.
+        for each in _living(_copied):
+            if each.is_spent and each.storage is found.storage:
                 each.values = None
     # Every alias of the fingerprint has this storage, even inside an operator.
     fingerprint.untyped_storage().watch = found  # type: ignore[attr-defined]
@@ -78,9 +79,9 @@ def _watch_now(matrix: Tensor, fingerprint: Tensor, is_trained: bool) -> Watch:
     return found
 
 
-def _living() -> list[Watch]:
+def _living(watches: "weakref.WeakSet[Watch]") -> list[Watch]:
     with _listing:
-        return list(_watches)
+        return list(watches)
 
 
 def watch_of(source: LogitsSource) -> Watch | None:
@@ -101,10 +102,9 @@ def verified(source: LogitsSource) -> LogitsSource:
             matrix = filled(found.values)
         # Waiting for a GPU gives a better error. It pays only after a step may have ended.
         may_wait = found.made_after != Watch.backward_passes and _may_wait(matrix)
-    bits = _BITS[matrix.element_size()]
     # Offloading may have changed the strides, so the shape tells how the sample was taken.
     sample = _sample(matrix, in_runs=source.fingerprint.shape[:-1] != matrix.shape[:-1])
-    is_same = (sample.view(bits) == source.fingerprint.view(bits)).all()
+    is_same = (sample == source.fingerprint).all()
     if not may_wait:
         assert_on_device(is_same, _MESSAGES[field])
     elif not is_same:
@@ -114,9 +114,9 @@ def verified(source: LogitsSource) -> LogitsSource:
 
 _MESSAGES = {
     "weight": (
-        "These lazy logits are stale: the head's weight was changed in place, or freed. They "
-        "outlast a torch.optim step until the head is next called with gradients. Keep "
-        "logits.detach() or logits.materialize(). With a sharded head, use tokenloss.Head."
+        "These lazy logits are stale: the head's weight was changed or freed. Call materialize() "
+        "before that. They outlast a torch.optim step until the head is next called with "
+        "gradients, or for good after detach(). With a sharded head, use tokenloss.Head."
     ),
     "inputs": (
         "These lazy logits are stale: a tensor that they were made from was changed in place, and "
@@ -127,7 +127,7 @@ _MESSAGES = {
 
 def _sample(matrix: Tensor, in_runs: bool) -> Tensor:
     """The runs start a little less than a row apart, so they pass through every column."""
-    matrix, width = matrix.detach(), matrix.shape[-1]
+    matrix, width = matrix.detach().view(_BITS[matrix.element_size()]), matrix.shape[-1]
     if width <= 2 * _RUN:
         return matrix
     if in_runs:
@@ -177,7 +177,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str
 
 def _copy_what_will_change(optimizer: torch.optim.Optimizer) -> None:
     """A trained matrix counts too, since this optimiser may step on a master copy of it."""
-    watches = [x for x in _living() if not x.is_copy and not x.has_changed()]
+    watches = [x for x in _living(_watches) if not x.is_copy and not x.has_changed()]
     stepped = set() if all(x.is_trained for x in watches) else _storages_of(optimizer)
     copies: dict[tuple, Tensor] = {}
     for each in watches:
@@ -186,6 +186,8 @@ def _copy_what_will_change(optimizer: torch.optim.Optimizer) -> None:
             if key not in copies:
                 copies[key] = each.values.clone()
             each.values, each.is_copy = copies[key], True
+            with _listing:
+                _copied.add(each)
 
 
 def _storages_of(optimizer: torch.optim.Optimizer) -> set[torch.UntypedStorage]:

@@ -1,4 +1,4 @@
-"""Every decision about a call, made once for each signature.
+"""The backend, formats and schedules of a call, chosen once for each signature.
 
 A signature is all that the decisions depend on: widths, dtypes, layouts and options. It leaves out
 the token count, which changes at almost every step of training.
@@ -14,6 +14,7 @@ from tokenloss.backends import choose_backend
 from tokenloss.backends.protocol import Backend, FormatName, LogitsSource, precise
 from tokenloss.engine import chunking as chunker
 from tokenloss.engine.chunking import MIB, Chunking, Schedule
+from tokenloss.engine.device import is_capturing
 from tokenloss.engine.int8 import uses_int8
 from tokenloss.engine.memory import count_costs, scratch_bytes
 from tokenloss.engine.spec import LossSpec, NeedsGrad, Reduction, Shapes, WeightedSum
@@ -156,9 +157,8 @@ class Plan:
 
     def may_wait(self, rows: int, device: torch.device) -> bool:
         """Whether the matmuls of so many rows are long enough to pay for reading a count."""
-        if not (self.may_skip and rows and rows * self.work >= self.backend.work_worth_skipping):
-            return False
-        return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+        is_long = rows > 0 and rows * self.work >= self.backend.work_worth_skipping
+        return self.may_skip and is_long and not is_capturing(device)
 
     def sample_shapes(self, room: int) -> Shapes:
         shape = room, self.options.grad_samples or 0

@@ -134,7 +134,9 @@ class Count:
 
     def __init__(self, number: Tensor) -> None:
         self.on_device, self._copy = number, number.to("cpu", non_blocking=True)
-        self._arrival = torch.cuda.current_stream().record_event() if number.is_cuda else None
+        self._arrival = (
+            torch.cuda.current_stream(number.device).record_event() if number.is_cuda else None
+        )
 
     def read(self) -> int:
         if self._arrival is not None:

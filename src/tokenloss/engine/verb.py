@@ -1,6 +1,7 @@
 """The verb behind every loss: statistics for each token, or a scalar that is made from them."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from tokenloss.backends.protocol import Block, LogitsSource, Stats, filled, prec
 from tokenloss.backends.rows import TokenRows
 from tokenloss.engine import chunking
 from tokenloss.engine.device import on_device
+from tokenloss.engine.forecast import forecast_for
 from tokenloss.engine.gradient import WEIGHT
 from tokenloss.engine.memory import allocate, block_shapes, defaults_of, row_bytes
 from tokenloss.engine.operator import GRADIENTS, Outcome
@@ -39,6 +41,8 @@ class Measure(NamedTuple):
     def forward(self, in_operator: bool) -> Outcome:
         spec, needs_grad, reduction, published = self
         plan = plan_for(spec, needs_grad, reduction, "operator" if in_operator else "eager")
+        if (forecast := forecast_for(spec, plan)) is not None and forecast.waiting_pays():
+            plan = plan_for(spec, needs_grad, None, "keep")
         run, sources = Pass(spec, plan, reduction), spec.sides
         table, held, totals, streamed = run.forward(spec, reduction)
         results = table.by_token(published, run.tokens) if published else {}
@@ -63,7 +67,8 @@ class Measure(NamedTuple):
             if gradient is not None:
                 held[name] = gradient
         first = "loss" if reduction else spec.differentiable[0]
-        return Outcome(results, held, sources, _Backward(run, first if streamed else None))
+        note = forecast and functools.partial(forecast.note, spec.live)
+        return Outcome(results, held, sources, _Backward(run, first if streamed else None, note))
 
     def shapes(self) -> tuple[Shapes, Shapes]:
         spec, tokens = self.spec, self.spec.tokens
@@ -138,13 +143,18 @@ class Measure(NamedTuple):
 class _Backward:
     """Scales the gradients that forward streamed for one result, or else makes them now."""
 
-    def __init__(self, run: Pass, streamed_for: str | None) -> None:
-        self.run, self.streamed_for = run, streamed_for
+    def __init__(
+        self, run: Pass, streamed_for: str | None, note: Callable[[Tensor], None] | None = None
+    ) -> None:
+        """`note` is told the upstream gradient, if just one result gets one."""
+        self.run, self.streamed_for, self.note = run, streamed_for, note
 
     def __call__(
         self, sources: Sequence[LogitsSource], held: Held, upstream: Held, into: Tensor | None
     ) -> Gradients:
         run, factor = self.run, upstream.get("loss")
+        if self.note is not None and [x.dim() for x in upstream.values()] == [1]:
+            self.note(*upstream.values())
         if len(upstream) == 1 and self.streamed_for in upstream:
             refuse_second_order()
             return self._scale(held, upstream[self.streamed_for].contiguous())

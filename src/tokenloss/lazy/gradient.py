@@ -19,12 +19,13 @@ from tokenloss.backends.protocol import LogitsSource, filled
 from tokenloss.engine.accumulation import grad_to_add_into, leaf_node, stand_in_for
 from tokenloss.engine.fingerprint import Watch
 from tokenloss.engine.plain import refuse_second_order
+from tokenloss.engine.spec import Gradients
 from tokenloss.lazy import shared, strips
 from tokenloss.lazy.nodes import Leaf, Node, Operand, Port, leaves, step
 from tokenloss.lazy.positions import run
 from tokenloss.lazy.root import Root, private_root
 from tokenloss.lazy.shared import Read
-from tokenloss.lazy.strips import Gradients, Job
+from tokenloss.lazy.strips import Job
 from tokenloss.lazy.trees import replace
 from tokenloss.lazy.whole import differentiate_whole
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from tokenloss.lazy import gradient, reading
 from tokenloss.lazy.folding import some_classes
 from tokenloss.lazy.memory import Layout, Memory, Place
+from tokenloss.lazy.nodes import Formula
 from tokenloss.lazy.positions import contiguous_strides, grid
 from tokenloss.lazy.root import Root
 from tokenloss.lazy.rules import Call, by_rule
@@ -158,11 +159,14 @@ class Logits:
 
     def _value(self, may_fold: bool = True) -> Value | None:
         """None if these logits are real, or have no axis that holds just the classes."""
-        place = None if self._memory.real is not None else self._place()
-        if place is None or place.axis is None:
+        memory, tracks = self._memory, not self._is_detached and torch.is_grad_enabled()
+        if memory.real is not None:
             return None
-        rows = self._rows(place, not self._is_detached and torch.is_grad_enabled(), may_fold)
-        return some_classes(rows, place.classes, may_fold)
+        if self._layout is memory.layout and isinstance(memory.value.node, Formula):
+            return self._whole(tracks)
+        if (place := self._place()) is None or place.axis is None:
+            return None
+        return some_classes(self._rows(place, tracks, may_fold), place.classes, may_fold)
 
     def _has_few_classes(self) -> bool:
         place, value = self._place(), self._memory.value

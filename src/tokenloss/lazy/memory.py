@@ -71,13 +71,13 @@ class Memory:
 
     def __init__(self, value: Value) -> None:
         self.value, self.edits = value, 0
-        self.shape, self.size = tuple(value.shape), value.count * value.classes
-        self.layout = Layout.contiguous(self.shape)
+        self.layout = Layout.contiguous(value.shape)
+        self.size = math.prod(self.layout.shape)
         self.real: Tensor | None = None
         self.real_history: object = None
         self.is_from_function = False
         # Between two classes of a token lie the tokens of the axes behind the class axis.
-        self._inner = contiguous_strides(self.shape)[value.axis]
+        self._inner = self.layout.strides[value.axis]
 
     def place(self, layout: Layout) -> Place | None:
         """None if the view mixes classes and tokens."""

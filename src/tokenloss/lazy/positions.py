@@ -52,11 +52,8 @@ class Positions:
     ) -> None:
         self.sizes, self.strides, self.start, self.index = sizes, strides, start, index
         self.count, self.is_distinct = math.prod(sizes), is_distinct
+        self.is_run = index is None and strides == (1,)
         self.scope: tuple[Positions, ...] = ()
-
-    @property
-    def is_run(self) -> bool:
-        return self.index is None and self.strides == (1,)
 
     @property
     def is_repeated(self) -> bool:

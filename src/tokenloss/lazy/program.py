@@ -1,6 +1,8 @@
 """An expression as a list of calls, which runs on any strip of its tokens."""
 
 import contextlib
+import functools
+import itertools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,12 +11,13 @@ import torch
 from torch import Tensor
 
 from tokenloss.backends.protocol import LogitsSource
-from tokenloss.engine.spec import Options
+from tokenloss.engine.spec import Gradients, Options
 from tokenloss.lazy.nodes import Formula, Joined, Leaf, Node, Number, Operand, Step, ordered
 from tokenloss.lazy.observer import Observer
 from tokenloss.lazy.pins import pinned
 from tokenloss.lazy.positions import run
 from tokenloss.lazy.root import existing, private_root
+from tokenloss.torch_compat import without_saved_tensor_hooks
 
 COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge", "sign", "sgn", "heaviside", "isclose"))
 FEWEST_COMPILED = 2**22
@@ -23,7 +26,9 @@ FEWEST_COMPILED = 2**22
 # These make tensors that no compiler can fuse away, and `sort` needs a large workspace.
 _WORKSPACE = {"sort": 12, "argsort": 12, "kthvalue": 12, "median": 12, "topk": 6, "kernel": 0}
 _KERNEL_TEMPORARIES = 18  # on the PyTorch backend
-_compiled: dict[str, Callable[..., Any] | None] = {}  # None if compiling failed
+_compiled: dict[str, dict[int | None, Callable[..., Any]]] = {}  # forward, and each gradient
+_failed: set[str] = set()
+_numbering = itertools.count()
 
 
 class Described(NamedTuple):
@@ -60,9 +65,10 @@ class Program:
         self.inputs: list[Leaf] = []
         self._calls: list[_Call] = []
         self._numbers: list[float] = []
+        self._numbers_there: Tensor | None = None  # the same, on the device
         self._widths: list[int] = []
         self._known: dict[tuple, _Slot] = {}
-        self._has_kernel = any(x.is_kernel for x in steps)
+        self.has_kernel = any(x.is_kernel for x in steps)
         self._workspace = sum(_WORKSPACE.get(x.name, 0) * x.inputs[0].classes for x in steps)
         is_exact = is_real or any(_may_meet_an_entry(x) for x in steps)
         self.meets_pins = False
@@ -78,15 +84,20 @@ class Program:
         if slots[node].place != len(self._calls) - 1:  # The last call gives the result.
             self._calls.append((_same, (slots[node],), ()))
 
-    def row_bytes(self, with_gradient: bool, is_compiled: bool) -> int:
-        """An upper bound on what each token needs while the program runs."""
-        inputs = [x.root.source.classes for x in self.inputs if not _is_whole(x)]
-        widest = max(*inputs, *self._widths)
-        numbers = self._workspace + (4 if with_gradient else 2) * sum(inputs)
-        if not self._has_kernel:
-            numbers += (
-                0 if is_compiled else sum(self._widths) + (4 if with_gradient else 2) * widest
-            )
+    def row_bytes(self, with_gradient: bool, is_fused: bool) -> int:
+        """An upper bound on what each token needs. With `is_fused`, calls leave no temporaries."""
+        by_token = [x for x in self.inputs if not is_whole(x)]
+        inputs = [x.root.source.classes for x in by_token]
+        widest, copies = max(*inputs, *self._widths), 2 if with_gradient else 1
+        if is_fused:
+            inputs = [
+                leaf.root.source.classes
+                for at, leaf in enumerate(by_token)
+                if not any(have_one_matrix(leaf, x) for x in by_token[:at])
+            ]
+        numbers = self._workspace + copies * sum(inputs) * (1 if is_fused else 2)
+        if not self.has_kernel:
+            numbers += 0 if is_fused else sum(self._widths) + 2 * copies * widest
         elif self.inputs[0].root.device.type != "cuda":
             numbers += _KERNEL_TEMPORARIES * widest
         return numbers * self.dtype.itemsize
@@ -94,34 +105,56 @@ class Program:
     def compiled(self, device: torch.device) -> bool:
         """Whether strips of this program go through `torch.compile`."""
         entries = self.count * max(self._widths)
-        if not may_compile(device) or self._has_kernel or entries < FEWEST_COMPILED:
+        if not may_compile(device) or self.has_kernel or entries < FEWEST_COMPILED:
             return False
-        return len(self._calls) > 1 and _compiled.get(self._key(), True) is not None
+        return len(self._calls) > 1 and self._key not in _failed
 
     def run(self, rows: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return _run(self._calls, self.dtype, rows, self._numbers)
 
-    def run_compiled(self, rows: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        """Each structure is compiled once, for any number of tokens and any numbers."""
-        key, pairs = self._key(), zip(self.inputs, rows, strict=True)
-        if key not in _compiled:
-            _compiled[key] = _compile(tuple(self._calls), self.dtype)
-        by_token = [x for leaf, x in pairs if not _is_whole(leaf)]
-        function = _compiled[key]
-        if function is None or len(by_token[0]) < 2:  # A size of 1 would be compiled apart.
-            return self.run(rows)
-        for each in by_token:
-            torch._dynamo.maybe_mark_dynamic(each, 0)
-        numbers = torch.tensor(self._numbers, dtype=self.dtype)
-        return function(list(rows), numbers.to(rows[0].device, non_blocking=True))
+    def gradient(self, rows: Sequence[Tensor], at: int, grads: Gradients) -> Tensor | None:
+        """Of input `at`, given those of the results."""
+        leaf = rows[at].detach().requires_grad_()
+        with torch.enable_grad():
+            pairs = zip(self.run([*rows[:at], leaf, *rows[at + 1 :]]), grads, strict=False)
+            given = [(x, y.to(x)) for x, y in pairs if y is not None and x.requires_grad]
+        if not given:
+            return None
+        outputs, upstream = zip(*given, strict=True)
+        return torch.autograd.grad(outputs, leaf, upstream, allow_unused=True)[0]
+
+    def run_compiled(
+        self, rows: Sequence[Tensor], at: int | None = None, grads: Gradients = ()
+    ) -> Any:
+        """Like `run` or, given `at`, like `gradient`.
+
+        Each structure is compiled once, for any number of tokens and any numbers.
+        """
+        pairs = zip(self.inputs, rows, strict=True)
+        by_token = [x for leaf, x in pairs if not is_whole(leaf)]
+        if len(by_token[0]) < 2:  # A size of 1 would be compiled apart.
+            return self.run(rows) if at is None else self.gradient(rows, at, grads)
+        functions = _compiled.setdefault(self._key, {})
+        if at not in functions:
+            functions[at] = _compile(tuple(self._calls), self.dtype, at)
+        upstream = [x if x is None else x.to(rows[0].device).contiguous().detach() for x in grads]
+        for each in *by_token, *upstream:
+            if each is not None:
+                torch._dynamo.maybe_mark_dynamic(each, 0)
+        if self._numbers_there is None:
+            numbers = torch.tensor(self._numbers, dtype=self.dtype)
+            self._numbers_there = numbers.to(rows[0].device, non_blocking=True)
+        with without_saved_tensor_hooks():  # `torch.func` refuses them.
+            return functions[at](list(rows), self._numbers_there, upstream)
 
     def give_up_compiling(self, error: Exception, observer: Observer) -> None:
-        _compiled[self._key()] = None
+        _failed.add(self._key)
         observer.warn_once(
             "tokenloss could not compile the code that uses the logits, so it runs more slowly. It "
             f"is still fused. The cause was {type(error).__name__}: {str(error).splitlines()[0]}"
         )
 
+    @functools.cached_property
     def _key(self) -> str:
         inputs = [(x.root.source.classes, x.root.row_dtype, x.root.device) for x in self.inputs]
         return repr((self._calls, inputs, self.dtype))
@@ -146,7 +179,7 @@ class Program:
 
     def _formula(self, node: Formula) -> _Slot:
         scale, softcap, classes = node.transform
-        if self._has_kernel:
+        if self.has_kernel:
             options = Options(node.root.options.backend)
             return self._call(_described, 0, self._input(node), scale, softcap, classes, options)
         slot = self._call(_first, classes, self._input(node), classes)
@@ -213,7 +246,13 @@ def _may_meet_an_entry(node: Step) -> bool:
     return node.name in COMPARISONS or (has_operand and node.name in ("sub", "div"))
 
 
-def _is_whole(leaf: Leaf) -> bool:
+def have_one_matrix(first: Leaf, second: Leaf) -> bool:
+    return first is second or (
+        first.root is second.root and first.positions.equals(second.positions)
+    )
+
+
+def is_whole(leaf: Leaf) -> bool:
     return isinstance(leaf, Operand) and leaf.shape is not None
 
 
@@ -233,12 +272,22 @@ def _run(
     return tuple([x[:, None] if x.dim() == 1 else x for x in last])
 
 
-def _compile(calls: tuple[_Call, ...], dtype: torch.dtype) -> Callable[..., Any]:
-    def program(rows: list[Tensor], numbers: Tensor) -> tuple[Tensor, ...]:
-        return _run(calls, dtype, rows, numbers)
+def _compile(calls: tuple[_Call, ...], dtype: torch.dtype, at: int | None) -> Callable[..., Any]:
+    """A gradient is one graph with its forward, so nothing is stored between the two."""
+
+    def program(rows: list[Tensor], numbers: Tensor, grads: list[Tensor | None]) -> Any:
+        if at is None:
+            return _run(calls, dtype, rows, numbers)
+
+        def weighted(own: Tensor) -> Tensor:
+            results = _run(calls, dtype, [*rows[:at], own, *rows[at + 1 :]], numbers)
+            pairs = zip(results, grads, strict=False)
+            return sum([(x * y).sum() for x, y in pairs if y is not None])  # type: ignore[return-value]
+
+        return torch.func.grad(weighted)(rows[at])
 
     # The compiler keeps only a few graphs for each code object, so each program gets its own.
-    code = program.__code__.replace(co_name=f"program_{len(_compiled)}")
+    code = program.__code__.replace(co_name=f"program_{next(_numbering)}")
     own = types.FunctionType(code, program.__globals__, closure=program.__closure__)
     return torch.compile(own, fullgraph=True, dynamic=False)
 

@@ -1,12 +1,12 @@
 """The three ways from a value to real numbers: a program, the shared pass, or a loss's own pass."""
 
-import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from tokenloss.backends.protocol import LogitsSource
+from tokenloss.engine.device import is_capturing
 from tokenloss.lazy import gradient, shared, strips
 from tokenloss.lazy.nodes import Formula, Leaf, leaves
 from tokenloss.lazy.positions import Positions
@@ -107,11 +107,12 @@ def described(value: Value) -> Described:
     source = operands_of(formula, value)
     if value.is_tracked and not torch.compiler.is_compiling():
         root.readers += 1
-    if source.weight is None and not _keeps_shape(source.inputs, positions, value.tokens):
-        source = with_true_values(source)  # The fingerprint is of the whole.
-    inputs = _tokens(source.inputs, positions, value.tokens)
-    u = None if source.u is None else _tokens(source.u, positions, value.tokens)
-    return Described(formula.transform.applied(source._replace(inputs=inputs, u=u)), root.options)
+    if not (positions.covers(root.tokens) and tuple(source.inputs.shape[:-1]) == value.tokens):
+        if source.weight is None:
+            source = with_true_values(source)  # The fingerprint is of the whole.
+        u = None if source.u is None else _tokens(source.u, positions, value.tokens)
+        source = source._replace(inputs=_tokens(source.inputs, positions, value.tokens), u=u)
+    return Described(formula.transform.applied(source), root.options)
 
 
 def operands_of(leaf: Leaf, value: Value) -> LogitsSource:
@@ -138,7 +139,7 @@ def job_of(value: Value, groups: Groups | None = None) -> Job:
 def can_run_strips(value: Value) -> bool:
     if torch.compiler.is_compiling() or value.home.device.type == "meta":
         return False
-    if value.home.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(value.home.device):
         return False  # Strips wait for the device.
     return all(leaf.root.source.shard is None for leaf in leaves(value.node))
 
@@ -152,14 +153,8 @@ def _attached(value: Value, job: Job, results: list[Tensor]) -> tuple[Tensor, ..
     return gradient.attach({x.port: value.links[x.port] for x in tracked}, job, results)  # type: ignore[misc, index]
 
 
-def _keeps_shape(values: Tensor, positions: Positions, tokens: tuple[int, ...]) -> bool:
-    return positions.covers(math.prod(values.shape[:-1])) and tuple(values.shape[:-1]) == tokens
-
-
 def _tokens(values: Tensor, positions: Positions, tokens: tuple[int, ...]) -> Tensor:
     """Some rows of `[..., width]`, as `[*tokens, width]`. A slice of them needs no copy."""
-    if _keeps_shape(values, positions, tokens):
-        return values
     width, is_grid = values.shape[-1], positions.index is None and len(positions.sizes) > 1
     if is_grid and values.is_contiguous() and not torch.compiler.is_compiling():
         strides = *[stride * width for stride in positions.strides], 1

@@ -13,15 +13,17 @@ from torch import Tensor
 from tokenloss import engine
 from tokenloss.backends import choose_backend
 from tokenloss.backends.protocol import LogitsSource, Stats, TokenInputs, filled, precise
+from tokenloss.engine.device import is_capturing
 from tokenloss.engine.fingerprint import verified
 from tokenloss.engine.gather import gather_gradients, gathered_logits
-from tokenloss.engine.spec import LossSpec, Options
+from tokenloss.engine.spec import Gradients, LossSpec, Options
+from tokenloss.engine.table import Count
 from tokenloss.lazy.habits import STATISTICS
 from tokenloss.lazy.nodes import Formula, Transform
 from tokenloss.lazy.pins import slots_of, tabulate
 from tokenloss.lazy.positions import Positions, listed, run
 from tokenloss.lazy.root import Root, existing, select
-from tokenloss.lazy.strips import Gradients, quietly
+from tokenloss.lazy.strips import quietly
 from tokenloss.torch_compat import has_saved_tensor_hooks
 
 _DIFFERENTIABLE = ("logsumexp", "entropy", "mean_logit")
@@ -45,6 +47,15 @@ class _Pass(NamedTuple):
     stats: Stats
     saved: Any
     target: Tensor | None  # the `ids` of the read that gave it its target
+
+    def has_made(self, read: Read) -> bool:
+        """Whether the read is just the logprobs of this pass's targets, or its logsumexp."""
+        mine, theirs = self.positions, read.formula.positions
+        if self.target is None or read.name not in ("logprob", "logsumexp"):
+            return False
+        if read.ids is not None:
+            return read.ids is self.target
+        return mine is theirs or (mine.index is theirs.index is None and mine.equals(theirs))
 
 
 def read(request: Read, wants_gradient: bool) -> Tensor:
@@ -71,14 +82,27 @@ def expected_statistics(root: Root) -> frozenset[str]:
     return STATISTICS if root.habit is None else frozenset(root.habit.statistics)
 
 
-def remember(formula: Formula, stats: Any, target: Tensor, live: Tensor) -> None:
+class Targets:
+    """A copy of a loss's targets. It is made first, so that reading it waits for no matmul."""
+
+    def __init__(self, target: Tensor, ignore_index: int, device: torch.device) -> None:
+        self.ids = target.to(device, torch.int64, copy=True).flatten()
+        self._live = self.ids != ignore_index
+        self._all_live = None if is_capturing(device) else Count(self._live.all())
+
+    def live(self) -> Tensor | bool:
+        """Which tokens the loss has measured, or True if it has measured them all."""
+        return True if self._all_live is not None and self._all_live.read() else self._live
+
+
+def remember(formula: Formula, stats: Any, targets: Targets) -> None:
     """Keeps the `TokenStats` of a loss's own pass, for later readers."""
     root = formula.root
     columns = {name: getattr(stats, name) for name in STATISTICS}
     columns = {name: x.flatten() for name, x in columns.items() if x is not None}
     shared = root.shared[formula.transform] = SharedPass(frozenset(columns))
-    columns |= {"known_id": target.flatten(), "known_logprob": stats.logprob.flatten()}
-    shared.pending = formula.positions, columns, live.flatten()
+    columns |= {"known_id": targets.ids, "known_logprob": stats.logprob.flatten()}
+    shared.pending = formula.positions, columns, targets
 
 
 class SharedPass:
@@ -90,7 +114,7 @@ class SharedPass:
 
     def __init__(self, names: frozenset[str]) -> None:
         self.names = names | {"logprob", "logsumexp"}
-        self.pending: tuple[Positions, dict[str, Tensor], Tensor] | None = None
+        self.pending: tuple[Positions, dict[str, Tensor], Targets] | None = None
         self._columns: dict[str, Tensor] = {}
         self._is_done: Tensor | bool = False  # for each token, or for all
         self._covered: list[Positions] = []
@@ -100,8 +124,8 @@ class SharedPass:
         """Measures the tokens of `request` that are still missing."""
         positions, device = request.formula.positions, root.device
         if self.pending is not None:
-            self._store(root, *self.pending)
-            self.pending = None
+            (measured, columns, targets), self.pending = self.pending, None
+            self._store(root, measured, columns, targets.live())
         if self._is_done is True or any(positions is x for x in self._covered):
             return
         target = None
@@ -210,10 +234,13 @@ class SharedPass:
 
     def plan_backward(self, root: Root, reads: Sequence[Read]) -> list[tuple[_Pass, tuple]] | None:
         """For each pass, the arguments of its backward. None if the passes cannot serve."""
-        passes, first = self._passes, reads[0]
-        is_only = len(reads) == len(passes) == 1 and first.name == "logprob"
-        if is_only and first.ids is passes[0].target:
-            return [(passes[0], (passes[0].spec, Stats(filled(first.grad)[:, 0]), None))]
+        passes = self._passes
+        if len(passes) == 1 and all(passes[0].has_made(x) for x in reads):
+            sums: dict[str, Tensor] = {}  # They need no sorting, and so no wait for the device.
+            for x in reads:
+                grad = filled(x.grad)[:, 0]
+                sums[x.name] = sums[x.name] + grad if x.name in sums else grad
+            return [(passes[0], (passes[0].spec, Stats(**sums), None))]
         device, totals = root.device, _sums_by_token(root, reads)
         rows, ids, amounts = _entries(root, [x for x in reads if x.ids is not None])
         is_covered = torch.zeros(root.tokens, dtype=torch.bool, device=device)

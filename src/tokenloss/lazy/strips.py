@@ -5,6 +5,7 @@ each block of tokens, so that the head has one `dH` and one `dW`.
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -15,17 +16,16 @@ from torch import Tensor
 from tokenloss import meter
 from tokenloss.backends.matmul import multiply
 from tokenloss.backends.protocol import LogitsSource, filled, precise
-from tokenloss.lazy.nodes import Formula, Leaf, Node, Operand, Port, leaves, pieces
+from tokenloss.engine.spec import Gradients
+from tokenloss.lazy.nodes import Formula, Node, Port, leaves, pieces
 from tokenloss.lazy.positions import Positions, listed, run
-from tokenloss.lazy.program import Program, without_autocast
+from tokenloss.lazy.program import Program, have_one_matrix, is_whole, without_autocast
 from tokenloss.lazy.root import SQUARE, Root, select
 from tokenloss.torch_compat import recording
 
 # Bytes for a strip's temporaries, and for a block of logits in backward, if there is no budget.
-_ROOM, _ROOM_ON_A_CPU, _BLOCK = 3 * 2**29, 2**26, 2**30
+_ROOM, _ROOM_ON_A_CPU, _BLOCK = 5 * 2**29, 2**26, 2**30
 _ROUNDED_SUMS = 4  # So many terms may be added in 16 bits. More are summed in fp32.
-
-Gradients = tuple[Tensor | None, ...]
 
 
 class Groups(NamedTuple):
@@ -100,7 +100,7 @@ def backward(root: Root, jobs: Sequence[tuple[Port, Job]], into: Tensor | None) 
             if root.kept is not None and block.is_run and not reuses:
                 logits = logits.clone()
             for at in range(0, block.count, strip):
-                logits[at : at + strip] = strips.next_gradient(logits[at : at + strip])
+                strips.write_next(logits[at : at + strip], out=logits[at : at + strip])
             head.add(block, logits)
             del logits
         return head.finish()
@@ -117,8 +117,9 @@ def logits_gradient(root: Root, jobs: Sequence[tuple[Port, Job]]) -> Tensor:
         rows = min((task.runner.rows for task in tasks), default=1)
         strips = _Strips(tasks, needed, rows, rows, device)
         for strip in _cut(needed, rows, device):
-            gradient = strips.next_gradient(root.rows(operands, strip))
-            _put(total[:, : source.classes], strip, gradient.to(total.dtype))
+            gradient = total.new_empty(strip.count, source.classes)
+            strips.write_next(root.rows(operands, strip), out=gradient)
+            _put(total[:, : source.classes], strip, gradient)
     return total
 
 
@@ -134,7 +135,8 @@ class _Runner:
             if root.source.weight is not None and not with_gradient and root.will_keep:
                 root.keep()
         budget = home.options.memory_budget
-        row = program.row_bytes(with_gradient, self.is_compiled and budget is None)
+        is_fused = self.is_compiled or (program.has_kernel and self.device.type == "cuda")
+        row = program.row_bytes(with_gradient, is_fused and budget is None)
         room = _ROOM if self.device.type == "cuda" else _ROOM_ON_A_CPU
         if budget is not None:
             fixed = sum(_fixed_bytes(root, with_gradient) for root in roots)
@@ -145,7 +147,8 @@ class _Runner:
                 )
             room = min(room, budget - fixed)
         rows = max(room // row, 1)
-        self.rows = rows - rows % 64 if rows > 64 else rows
+        # A compiled reduction gives each row one program, and a GPU runs about 512 at a time.
+        self.rows = rows - rows % (512 if rows > 512 else 64 if rows > 64 else 1)
 
     def keep_large_heads(self) -> None:
         """The real logits are being made, so later readers should not multiply again."""
@@ -155,55 +158,42 @@ class _Runner:
                 leaf.root.keep()
 
     def forward(self, strip: Positions) -> tuple[Tensor, ...]:
-        rows = self._fetch(strip)
-        return self._either(lambda function: function(rows))
+        return self._either(self.program.run, self._fetch(strip))
 
     def gradient(self, strip: Positions, at: int, own: Tensor, grads: Gradients) -> Tensor | None:
         """The gradient of input `at`, whose rows for this strip are `own`."""
-        rows = self._fetch(strip, at, own)
-        rows[at] = leaf = rows[at].detach().requires_grad_()
+        return self._either(self.program.gradient, self._fetch(strip, at, own), at, grads)
 
-        def differentiate(function: Callable[..., tuple[Tensor, ...]]) -> Tensor | None:
-            with torch.enable_grad():
-                pairs = zip(function(rows), grads, strict=False)
-                given = [(x, y.to(x)) for x, y in pairs if y is not None and x.requires_grad]
-            if not given:
-                return None
-            outputs, upstream = zip(*given, strict=True)
-            return torch.autograd.grad(outputs, leaf, upstream, allow_unused=True)[0]
-
-        return self._either(differentiate)
-
-    def _either(self, use: Callable[[Any], Any]) -> Any:
+    def _either(self, eagerly: Callable[..., Any], *arguments: Any) -> Any:
         if self.is_compiled:
             try:
-                return use(self.program.run_compiled)
+                return self.program.run_compiled(*arguments)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
-                result = use(self.program.run)  # If this fails too, the fault is the program's.
+                result = eagerly(*arguments)  # If this fails too, the fault is the program's.
                 self.program.give_up_compiling(error, self.home.observer)
                 self.is_compiled = False
                 return result
-        return use(self.program.run)
+        return eagerly(*arguments)
 
     def _fetch(self, strip: Positions, at: int | None = None, own: Any = None) -> list[Tensor]:
         inputs = self.program.inputs
         rows: list[Tensor] = []
         for index, leaf in enumerate(inputs):
-            twin = next(x for x in range(index + 1) if _have_one_matrix(inputs[x], leaf))
+            twin = next(x for x in range(index + 1) if have_one_matrix(inputs[x], leaf))
             # A rounded row could lie on the wrong side of an exact entry when they are compared.
             is_wide = (
                 self.program.meets_pins and isinstance(leaf, Formula) and not leaf.root.has_kept
             )
-            if at is not None and not is_wide and _have_one_matrix(inputs[at], leaf):
+            if at is not None and not is_wide and have_one_matrix(inputs[at], leaf):
                 matrix = own
             elif twin < index:
                 matrix = rows[twin]
             else:
-                positions = run(1) if _is_whole(leaf) else leaf.positions.then(strip, self.device)
+                positions = run(1) if is_whole(leaf) else leaf.positions.then(strip, self.device)
                 matrix = leaf.root.rows(self._operands[leaf.root], positions, is_wide)
-            matrix = matrix.view(leaf.shape) if _is_whole(leaf) else matrix  # type: ignore[union-attr]
+            matrix = matrix.view(leaf.shape) if is_whole(leaf) else matrix  # type: ignore[union-attr]
             rows.append(matrix.detach().to(self.device))
         return rows
 
@@ -221,9 +211,9 @@ class _Task:
         leaf = runner.program.inputs[at]
         self.places, order = leaf.positions.tensor(live.device)[live].sort(stable=True)
         self.tokens, self.is_distinct = live[order], leaf.positions.is_distinct
-        self.is_whole = _is_whole(leaf)
+        self.is_whole = is_whole(leaf)
         others = (x for x in runner.program.inputs if x.root is leaf.root)
-        self.looks_aside = any(not _have_one_matrix(x, leaf) for x in others)
+        self.looks_aside = any(not have_one_matrix(x, leaf) for x in others)
 
     def gradient(self, start: int, stop: int, own: Tensor) -> Tensor | None:
         strip, job = listed(self.tokens[start:stop]), self.job
@@ -253,13 +243,15 @@ class _Strips:
                 work += [(task, at, min(at + strip, stop)) for at in range(start, stop, strip)]
         self._work.reverse()
 
-    def next_gradient(self, logits: Tensor) -> Tensor:
+    def write_next(self, logits: Tensor, out: Tensor) -> None:
+        """Writes the gradient of the next strip's `logits`, which may be `out` itself."""
         work, count = self._work.pop(), len(logits)
         places = self._needed[self._done : self._done + count]
         self._done += count
         # A few gradients are added in the logits' own dtype, as they would be without tokenloss.
         dtype = logits.dtype if len(work) <= _ROUNDED_SUMS else precise(logits.dtype)
-        total = scattered = None
+        terms: list[Tensor] = []  # The last two are added straight into `out`.
+        scattered = None
         for task, start, stop in work:
             is_all = task.is_whole or (task.is_distinct and stop - start == count)
             local = None if is_all else torch.searchsorted(places, task.places[start:stop])
@@ -268,14 +260,17 @@ class _Strips:
                 continue
             found = found.to(logits.device).reshape(-1, logits.shape[1])
             if local is None:
-                total = found.to(dtype) if total is None else total + found
+                terms = [terms[0].to(dtype) + terms[1], found] if terms[1:] else [*terms, found]
                 continue
             if scattered is None:
                 scattered = torch.zeros_like(logits, dtype=precise(logits.dtype))
             scattered.index_put_((local,), found.to(scattered.dtype), accumulate=True)
         if scattered is not None:
-            return scattered if total is None else scattered.add_(total)
-        return torch.zeros_like(logits) if total is None else total
+            terms = [functools.reduce(Tensor.add_, terms, scattered)]
+        if len(terms) == 2:
+            torch.add(*terms, out=out)
+        else:
+            out.copy_(terms[0]) if terms else out.zero_()
 
 
 class _HeadGradient:
@@ -363,7 +358,7 @@ def _needed(tasks: list[_Task], root: Root) -> Positions:
 
 def _block_rows(root: Root, strip: int) -> int:
     room = _BLOCK if root.device.type == "cuda" else _ROOM_ON_A_CPU
-    return max(room // (root.values.classes * root.row_dtype.itemsize), strip)
+    return max(room // (root.values.classes * root.row_dtype.itemsize * strip), 1) * strip
 
 
 def _fixed_bytes(root: Root, with_gradient: bool) -> int:
@@ -404,13 +399,3 @@ def _add_to_groups(total: Tensor, rows: Tensor, index: Tensor, groups: Groups) -
         total += rows.sum(0)
     else:
         total.scatter_reduce_(0, index[:, None].expand_as(rows), rows.to(total), groups.reduction)
-
-
-def _have_one_matrix(first: Leaf, second: Leaf) -> bool:
-    return first is second or (
-        first.root is second.root and first.positions.equals(second.positions)
-    )
-
-
-def _is_whole(leaf: Leaf) -> bool:
-    return isinstance(leaf, Operand) and leaf.shape is not None

@@ -15,8 +15,13 @@ def found_in(tree: Any, kind: type) -> list[Any]:
     if isinstance(tree, kind):
         return [tree]
     if isinstance(tree, (dict, list, tuple)):
-        items = tree.values() if isinstance(tree, dict) else tree
-        return [found for item in items for found in found_in(item, kind)]
+        found = []
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            if isinstance(item, kind):
+                found.append(item)
+            elif item is not None and not isinstance(item, _LEAVES):
+                found += found_in(item, kind)
+        return found
     if tree is None or tree is ... or isinstance(tree, _LEAVES):
         return []
     if dataclasses.is_dataclass(tree) and hasattr(tree, "__dict__"):

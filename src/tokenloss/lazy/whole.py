@@ -8,10 +8,11 @@ from torch import Tensor
 from tokenloss.backends.protocol import LogitsSource, filled
 from tokenloss.engine.fingerprint import verified
 from tokenloss.engine.plain import materialize
+from tokenloss.engine.spec import Gradients
 from tokenloss.lazy.nodes import Formula, Leaf, Operand, Port, leaves
 from tokenloss.lazy.program import Program, without_autocast
 from tokenloss.lazy.root import select
-from tokenloss.lazy.strips import Gradients, Job
+from tokenloss.lazy.strips import Job
 
 
 def evaluate_whole(job: Job, operands_of: Callable[[Leaf], LogitsSource]) -> tuple[Tensor, ...]:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from tokenloss.backends.protocol import filled
 from tokenloss.checks import check_bool, check_constant, check_floating, check_integer, check_number
 from tokenloss.engine.spec import WeightedSum
-from tokenloss.logits import Logits, linear
+from tokenloss.logits import Logits, describe_head
 from tokenloss.losses.keywords import (
     CrossEntropyKeywords,
     CrossEntropySettings,
@@ -87,6 +87,7 @@ def cross_entropy(
         The loss in float32 or, with `return_stats`, the loss and a detached `TokenStats`.
 
     >>> import torch
+    >>> from tokenloss import linear
     >>> hidden, head = torch.randn(2, 5, 16), torch.zeros(100, 16)
     >>> cross_entropy(linear(hidden, head), torch.randint(100, (2, 5))).exp().round()
     tensor(100.)
@@ -185,7 +186,8 @@ def linear_cross_entropy(
     head = {name: options.pop(name) for name in _LINEAR_OPTIONS if name in options}
     if options.get("ignore_index", 0) is None:  # PyTorch's way to ask for the default
         del options["ignore_index"]
-    return cross_entropy(linear(input, linear_weight, linear_bias, **head), target, **options)
+    logits: Any = describe_head(input, linear_weight, linear_bias, **head)  # They are used at once.
+    return cross_entropy(logits, target, **options)
 
 
 class CrossEntropyLoss(nn.Module, Generic[Result]):

@@ -56,6 +56,7 @@ def _cross_entropy(
         return _from_entries(log_p, target, weight, ignore_index, reduction, label_smoothing)
     root = value.node.root
     wanted = sorted(shared.expected_statistics(root)) if root.can_share else []
+    targets = shared.Targets(target, ignore_index, root.device) if wanted else None
     loss = cross_entropy(
         reading.described(value),  # type: ignore[call-overload]
         target,
@@ -65,10 +66,9 @@ def _cross_entropy(
         label_smoothing=label_smoothing,
         return_stats=wanted,
     )
-    if wanted:
+    if targets is not None:
         loss, stats = loss
-        target = target.to(root.device, torch.int64)
-        shared.remember(value.node, stats, target.clone(), target != ignore_index)
+        shared.remember(value.node, stats, targets)
     return _finished(value, loss)
 
 
