@@ -114,9 +114,9 @@ def verified(source: LogitsSource) -> LogitsSource:
 
 _MESSAGES = {
     "weight": (
-        "These lazy logits are stale: the head's weight was changed or freed. Call materialize() "
-        "before that. They outlast a torch.optim step until the head is next called with "
-        "gradients, or for good after detach(). With a sharded head, use tokenloss.Head."
+        "These lazy logits are stale: the head's weight was changed in place, or freed. Call "
+        "materialize() first. They outlast a torch.optim step until the head is next called with "
+        "gradients, or longer after detach(). With a sharded head, use tokenloss.Head."
     ),
     "inputs": (
         "These lazy logits are stale: a tensor that they were made from was changed in place, and "

@@ -69,7 +69,11 @@ def row_bytes(spec: LossSpec, formats: list[FormatName]) -> int:
 
 
 def defaults_of(spec: LossSpec) -> DeviceDefaults:
-    return CPU if spec.student.inputs.is_cpu else GPU
+    defaults = CPU if spec.student.inputs.is_cpu else GPU
+    if not spec.options.is_frugal:
+        return defaults
+    little = defaults.chunk_bytes // 5
+    return defaults._replace(chunk_bytes=little, kept_bytes=little)
 
 
 def scratch_bytes(spec: LossSpec, backend: Backend) -> tuple[int, int]:

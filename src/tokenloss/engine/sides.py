@@ -115,9 +115,11 @@ class Side:
         Given the `count` of live rows, a fused matmul stops there.
         """
         head, (token_inputs, stats) = self.source, self._known(chunk)
-        row_limit = count and count.on_device
+        row_limit = None if count is None else count.on_device
         if head.meter:
-            meter.charge(head.meter, chunk.rows, head.classes, count and count.read)
+            meter.charge(
+                head.meter, chunk.rows, head.classes, None if count is None else count.read
+            )
         # Ids are summed apart from the other classes, which only a row kernel can do.
         measured = self.fused and token_inputs.ids is None and head.classes > 0
         block = self.block(chunk, buffers, rows, slice(0, head.classes), 0, measured, row_limit)

@@ -42,6 +42,7 @@ class Options(NamedTuple):
     strip_rows: int | None = None  # rows that the PyTorch backend upcasts at a time
     accumulate: bool = False
     precision: str = "exact"
+    is_frugal: bool = False  # it replaces code that works in chunks, and must take no more memory
 
 
 @traceable

@@ -67,7 +67,7 @@ class Measure(NamedTuple):
             if gradient is not None:
                 held[name] = gradient
         first = "loss" if reduction else spec.differentiable[0]
-        note = forecast and functools.partial(forecast.note, spec.live)
+        note = None if forecast is None else functools.partial(forecast.note, spec.live)
         return Outcome(results, held, sources, _Backward(run, first if streamed else None, note))
 
     def shapes(self) -> tuple[Shapes, Shapes]:
