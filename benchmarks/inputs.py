@@ -15,10 +15,11 @@ class Shape:
     classes: int
     dtype: torch.dtype = torch.bfloat16
     device: str = "cuda"
+    layers: int = 0  # of a transformers model below the head
 
     def tiny(self):
         """A stand-in that any CPU runs in a moment."""
-        return Shape(32, 16, 211, self.dtype, "cpu")
+        return Shape(32, 16, 211, self.dtype, "cpu", min(self.layers, 1))
 
     def head(self, seed=1):
         """Hidden states, weight and targets."""
@@ -36,18 +37,12 @@ BIG_VOCABULARY = Shape(8_192, 2_304, 256_000)  # Gemma 2 2B
 LONG = Shape(32_768, 4_096, 128_256)
 GPT2 = Shape(16_384, 768, 50_257)
 CPU = Shape(2_048, 576, 49_152, torch.float32, "cpu")  # SmolLM2 135M
-# Micro-batches, at which the host's time matters. A tiny call is nothing but the host's time.
-TINY_CALL = Shape(128, 256, 4_096)
-EVERYDAY = [
-    Shape(512, 1_024, 151_936),
-    Shape(1_024, 1_024, 151_936),
-    Shape(2_048, 576, 49_152),
-    Shape(8_192, 576, 49_152),
-    Shape(512, 4_096, 128_256),
-]
+QWEN3 = Shape(8_192, 1_024, 151_936, layers=28)
+TINY_CALL = Shape(128, 256, 4_096)  # nothing but the host's time
 # For logits that already exist, the width only serves to make them.
 LOGITS_128K = Shape(8_192, 256, 128_256)
 LOGITS_32K = Shape(16_384, 256, 32_000)
+LOGITS_ODD = Shape(32_768, 256, 50_257)
 
 
 def logprob_chunks(hidden, weight):

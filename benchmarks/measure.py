@@ -8,11 +8,13 @@ import traceback
 
 import torch
 
+import tokenloss
 from benchmarks import peers
-from benchmarks.problems import OURS
+from benchmarks.problems import COMPILED, DEFAULT, OURS
 from tokenloss._measure import GIB, ROUND_MS, device_name, errors, median_ms, peak_bytes
 
 FLOOR, GRAPHED = "floor", "ours-graphed"
+NOT_PEERS = FLOOR, OURS, GRAPHED, COMPILED, DEFAULT, "no-head"
 METHOD = (
     f"After warm-up, contenders take turns in a shuffled order; a turn is about {ROUND_MS} ms of "
     "back-to-back calls; on a GPU it follows one untimed call, and lies between CUDA events. "
@@ -23,9 +25,14 @@ METHOD = (
 )
 
 
+@functools.cache
 def machine(device):
-    versions = {"python": platform.python_version(), "torch": torch.__version__}
-    for distribution in ("triton", *peers.DISTRIBUTIONS):
+    versions = {
+        "tokenloss": tokenloss.__version__,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+    }
+    for distribution in ("triton", "transformers", *peers.DISTRIBUTIONS):
         for found in importlib.metadata.distributions(name=distribution):
             versions.setdefault(distribution, found.version)
     return {"card": device_name(device), "versions": versions}
@@ -42,6 +49,8 @@ def attempt(name, call):
         return call()
     except ModuleNotFoundError as error:
         status = f"not installed: {error.name}"
+    except torch.OutOfMemoryError:
+        status = "out of memory"
     except Exception as error:  # whatever one contender raises, the others still run
         if name in (OURS, FLOOR):
             traceback.print_exc()
@@ -119,6 +128,12 @@ def verdict(case, results):
         ],
         "unjudged": unjudged,
     }
+
+
+def peers_by_time(results):
+    """The names of those that ran, the fastest first."""
+    names = [name for name, result in results.items() if name not in NOT_PEERS and "ms" in result]
+    return sorted(names, key=lambda name: results[name]["ratio"])
 
 
 def top_kernels(call, device, count=14):

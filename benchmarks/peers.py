@@ -144,7 +144,7 @@ CPU_HEAD = {
 }
 
 
-# Mean divergence between two heads: the forward KL, or with `beta` the JSD (1 is the reverse KL).
+# Mean divergence between two heads: the forward KL, or with `beta` the JSD.
 
 
 def liger_divergence(hidden, weight, teacher, beta=0.0):

@@ -177,9 +177,9 @@ def against_compile(shape, problem, like=None):
     """`problem`, with `torch.compile` of its plain formula as the floor, or of that of `like`."""
     found = problem(shape)
     plain = (found if like is None else like(shape)).contenders
-    floor = plain.pop("compile")
-    if shape == shape.tiny():  # which only tests this program, and should not wait for a compiler
-        floor = plain["eager"]
+    # A tiny shape only tests this program, and should not wait for a compiler.
+    floor = plain["eager" if shape == shape.tiny() else "compile"]
+    del found.contenders["compile"]
     return replace(found, make_floor=lambda: floor)
 
 
@@ -246,7 +246,7 @@ def varying_tokens(shape):
     )
 
 
-def logprobs(shape, grad, samples=None, precision="exact", share=1.0):
+def logprobs(shape, grad, precision="exact", share=1.0):
     """Only a `share` of the tokens, which are scattered, get a gradient."""
     hidden, weight, target = _trainable_head(shape) if grad else shape.head()
 
@@ -254,11 +254,11 @@ def logprobs(shape, grad, samples=None, precision="exact", share=1.0):
         return _pick(_upcast(F.linear(hidden, weight)).log_softmax(-1), target[rows])
 
     def ours(hidden, weight):
-        logits = tokenloss.linear(hidden, weight, grad_samples=samples, precision=precision)
+        logits = tokenloss.linear(hidden, weight, precision=precision)
         return tokenloss.logprobs(logits, target)
 
     candidates = {"fp8": peers.fp8_logprobs} if precision == "int8" else peers.LOGPROBS
-    others = {} if samples else peers.accepting(candidates, target)
+    others = peers.accepting(candidates, target)
     upstream = shape.noise(shape.tokens, seed=2) / shape.tokens
     upstream[shape.noise(shape.tokens, seed=3).argsort()[round(share * shape.tokens) :]] = 0
     return _head_problem(shape, hidden, weight, plain, ours, others, upstream)
@@ -350,15 +350,13 @@ def _jsd(student, teacher):
     return (_kl(student, mixture) + _kl(teacher, mixture)) / 2
 
 
-# For each: its sum over log-softmaxes, our function and its options, and the peers' options.
+# For each: its sum over log-softmaxes, our function, and the peers' options.
 _DIVERGENCES = {
-    "kl": (lambda student, teacher: _kl(teacher, student), "kl_divergence", {}, {}),
-    "reverse-kl": (_kl, "kl_divergence", {"reverse": True}, {"beta": 1.0}),
-    "jsd": (_jsd, "js_divergence", {}, {"beta": 0.5}),
+    "kl": (lambda student, teacher: _kl(teacher, student), "kl_divergence", {}),
+    "jsd": (_jsd, "js_divergence", {"beta": 0.5}),
     "total-variation": (
         lambda student, teacher: (student.exp() - teacher.exp()).abs().sum() / 2,
         "total_variation",
-        {},
         None,
     ),
 }
@@ -366,7 +364,7 @@ _DIVERGENCES = {
 
 def divergence(shape, kind):
     """Between two heads of one shape."""
-    formula, function, options, peer_options = _DIVERGENCES[kind]
+    formula, function, peer_options = _DIVERGENCES[kind]
     hidden, weight, _ = _trainable_head(shape)
     teacher = teacher_hidden, teacher_weight = shape.head(seed=2)[:2]
 
@@ -379,7 +377,7 @@ def divergence(shape, kind):
 
     def ours(hidden, weight):
         student = tokenloss.linear(hidden, weight)
-        return getattr(tokenloss, function)(student, tokenloss.linear(*teacher), **options)
+        return getattr(tokenloss, function)(student, tokenloss.linear(*teacher))
 
     others = {}
     if peer_options is not None:

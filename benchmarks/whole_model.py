@@ -13,7 +13,7 @@ from tokenloss._model_steps import copy_sharing_parameters
 
 
 def stock_model(shape, seed=0):
-    """Qwen3 0.6B's shape with random weights, or one small layer for a tiny shape."""
+    """Qwen3 0.6B's proportions, with random weights."""
     import transformers
 
     torch.manual_seed(seed)
@@ -21,7 +21,7 @@ def stock_model(shape, seed=0):
         vocab_size=shape.classes,
         hidden_size=shape.width,
         intermediate_size=3 * shape.width,
-        num_hidden_layers=1 if shape == shape.tiny() else 28,
+        num_hidden_layers=shape.layers,
         num_attention_heads=16,
         num_key_value_heads=8,
         head_dim=shape.width // 8,
@@ -60,22 +60,19 @@ def qwen3(shape, sequences):
 
     contenders = {
         OURS: functools.partial(_step, fused, own_loss),
-        "eager": functools.partial(_step, stock, own_loss),  # the floor again, for its memory
         "no-head": functools.partial(_step, stock, no_head),
         "liger": functools.partial(_step, stock, liger),
     }
-    return Problem(contenders, lambda: contenders["eager"], lambda: _reference(stock, own_loss))
+    floor = functools.partial(_step, stock, own_loss)
+    return Problem(contenders, lambda: floor, lambda: _reference(stock, own_loss))
 
 
 def from_logits(shape, sequences, step):
     """One of `STEPS`, which is the same plain PyTorch code for stock logits and for lazy ones."""
     stock, lazy, tokens = models(shape, sequences)
     loss = functools.partial(STEPS[step], tokens=tokens)
-    contenders = {
-        OURS: functools.partial(_step, lazy, loss),
-        "eager": functools.partial(_step, stock, loss),
-    }
-    return Problem(contenders, lambda: contenders["eager"], lambda: _reference(stock, loss))
+    ours, floor = (functools.partial(_step, model, loss) for model in (lazy, stock))
+    return Problem({OURS: ours}, lambda: floor, lambda: _reference(stock, loss))
 
 
 def _policy(model, tokens):
@@ -83,19 +80,6 @@ def _policy(model, tokens):
     logprobs = logits.log_softmax(-1).gather(-1, tokens[:, 1:, None])
     entropy = logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)
     return -logprobs.mean() - 0.01 * entropy.mean()
-
-
-def _dpo(model, tokens):
-    """The model stands in for its own reference, at another temperature."""
-
-    def logprobs(temperature):
-        logits = model(tokens).logits[:, :-1].float() / temperature
-        return logits.log_softmax(-1).gather(-1, tokens[:, 1:, None]).mean((1, 2))
-
-    with torch.no_grad():
-        reference = logprobs(1.1)
-    chosen, rejected = (logprobs(1.0) - reference).chunk(2)
-    return -F.logsigmoid(chosen - rejected).mean()
 
 
 def _smoothing(model, tokens):
@@ -110,7 +94,7 @@ def _evaluation(model, tokens):
     return output.loss + (output.logits.argmax(-1)[:, :-1] == tokens[:, 1:]).float().mean()
 
 
-STEPS = {"policy": _policy, "dpo": _dpo, "smoothing": _smoothing, "evaluation": _evaluation}
+STEPS = {"policy": _policy, "smoothing": _smoothing, "evaluation": _evaluation}
 
 
 def _reference(stock, loss_function):

@@ -1,31 +1,26 @@
-"""The committed results."""
+"""The committed results. A case that they lack is left off the page."""
 
 import json
 from pathlib import Path
 
-from benchmarks.measure import FLOOR, GRAPHED
-from benchmarks.problems import COMPILED
-
 _HERE = Path(__file__).parent
-CASES = json.loads((_HERE / "speed.json").read_text())["cases"]
-POINTS = json.loads((_HERE / "sweep.json").read_text())["points"]
+
+
+def _cases(file):
+    cases = json.loads((_HERE / file).read_text())["cases"]
+    return {x: case for x, case in cases.items() if "status" not in case["contenders"]["tokenloss"]}
+
+
+ON_GPU, ON_CPU = _cases("speed.json"), _cases("cpu.json")
+RESULTS = {name: case["contenders"] for name, case in (ON_GPU | ON_CPU).items()}
 REAL_HEADS = json.loads((_HERE / "real_heads.json").read_text())
 _RUNS = [json.loads(line) for line in (_HERE / "training.jsonl").read_text().splitlines()]
 
+HEADLINES = "ce/wide", "ce/narrow", "ce/big-vocabulary"
 SAMPLES = {None: "exact", 512: "K=512", 128: "K=128"}
 KINDS = {"scratch": "from scratch", "fine-tune": "fine-tuning SmolLM2-135M"}
-
-
-def rivals(cases):
-    """tokenloss and its peers in any of these cases' contenders, in the order first met."""
-    left_out = FLOOR, COMPILED, GRAPHED
-    return list(dict.fromkeys(who for case in cases for who in case if who not in left_out))
 
 
 def runs_of(kind, samples, precision="exact"):
     wanted = {"kind": kind, "samples": samples, "precision": precision}
     return [run["curve"] for run in _RUNS if wanted.items() <= run.items()]
-
-
-def points_of(axis, loss):
-    return [point for point in POINTS if (point["axis"], point["loss"]) == (axis, loss)]

@@ -1,13 +1,14 @@
 """The benchmarks run, and compare like with like. Their timings are not tested."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 from benchmarks import measure, sweep
 from benchmarks.__main__ import main
-from benchmarks.cases import CASES
+from benchmarks.cases import BY_NAME, CASES
 
 CPU = torch.device("cpu")
 
@@ -45,9 +46,16 @@ def test_ours_computes_what_the_plain_formula_does(case, tmp_path):
 def test_runs_merge_into_one_file(tmp_path):
     out = tmp_path / "out.json"
     run(out, "--only", "^cpu$", "--peers", "eager")
-    cases = run(out, "--only", "^cpu$|ce/gpt2", "--peers", "none", "--profile")
+    cases = run(out, "--only", "^cpu$|ce/gpt2", "--peers", "none", "--profile", "--resume")
     assert set(cases["cpu"]["contenders"]) == {"floor", "tokenloss", "eager"}
     assert cases["ce/gpt2"]["contenders"]["tokenloss"]["unjudged"] == ["time"]
+
+
+def test_a_case_that_raises_does_not_stop_the_others(tmp_path, monkeypatch):
+    monkeypatch.setitem(BY_NAME, "ce/wide", replace(BY_NAME["ce/wide"], problem=None))
+    out = tmp_path / "out.json"
+    assert main(["--tiny", "--out", str(out), "--only", "ce/wide|ce/fp16", "--peers", "none"]) == 1
+    assert list(json.loads(out.read_text())["cases"]) == ["ce/fp16"]
 
 
 def test_cold_call_runs_in_its_own_process(tmp_path):
@@ -76,10 +84,11 @@ def test_peers_that_cannot_run_are_listed():
     assert "ratio" in results["working"]
 
 
-def test_the_page_shows_the_committed_results():
+def test_the_pages_show_the_committed_results():
     from benchmarks import report
 
-    assert (report.DOCS / "benchmarks.md").read_text("utf-8") == report.page()
+    assert report.PAGE.read_text("utf-8") == report.page()
+    assert report.README.read_text("utf-8") == report.readme()
 
 
 def test_a_nan_error_misses_its_target():
