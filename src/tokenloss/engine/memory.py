@@ -126,6 +126,9 @@ def count_costs(spec: LossSpec, plan: "Plan", tokens: int) -> Costs:
             keeps_first = tokens
         elif needs_grad[1] and plan.formats[0] == "exponentials":  # It takes fewer launches.
             keeps_first = int(min(_BRIEF_WORK / plan.work, defaults.kept_bytes / 2 / block_row))
+        # A streamed dW waits for backward, so a loop over chunks holds one for each. Where that is
+        # more than the chunk's logits in fp32, it would take more memory than plain PyTorch.
+        keeps_first = max(keeps_first, student.inputs.shape[-1] * sum_entry // 4)
 
     if "sample" in plan.schedules:
         count = spec.options.grad_samples or 0
