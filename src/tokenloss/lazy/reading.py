@@ -52,7 +52,7 @@ def real_memory(value: Value) -> Tensor:
 
 
 def plain(value: Value) -> Tensor:
-    """The real tensor, by ordinary operations. Of a split vocabulary, it is this rank's part."""
+    """The real tensor, by ordinary operations. For a split vocabulary, see `Observer.gathers`."""
     is_raw = isinstance(value.node, Formula) and value.node.kind == "logits"
     job = job_of(value)
     if is_raw and value.node.root.row_dtype == value.dtype:  # No wider copy is needed.
@@ -64,7 +64,7 @@ def plain(value: Value) -> Tensor:
 def announce(value: Value, use: str) -> None:
     """The value's rows are about to be computed all at once, because `use` needs them."""
     heads = [leaf.root for leaf in leaves(value.node) if isinstance(leaf, Formula)]
-    if any([root.source.shard is not None for root in heads]):
+    if any([root.source.shard is not None and not root.observer.gathers for root in heads]):
         raise RuntimeError(
             f"{use} needs real logits, but their classes are split over a group. Call "
             "logits.materialize() for this rank's classes, or use a tokenloss function."

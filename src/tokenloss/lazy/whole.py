@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import LogitsSource, filled
+from tokenloss import parallel
+from tokenloss.backends.protocol import LogitsSource
 from tokenloss.engine.fingerprint import verified
 from tokenloss.engine.plain import materialize
 from tokenloss.engine.spec import Gradients
@@ -77,5 +78,9 @@ def _rows(leaf: Leaf, source: LogitsSource) -> Tensor:
     source = source._replace(inputs=select(source.inputs, leaf.positions), u=u)
     source = source._replace(scale=1.0, softcap=None)
     if source.bias is None or leaf.root.row_dtype == source.dtype:
-        return materialize(source)
-    return materialize(source._replace(bias=None)) + filled(source.bias)[: source.classes].float()
+        rows = materialize(source)
+    else:
+        rows = materialize(source._replace(bias=None)) + source.bias[: source.classes].float()
+    if source.shard is not None and leaf.root.observer.gathers:
+        return parallel.gathered(rows, source.shard)
+    return rows

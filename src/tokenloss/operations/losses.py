@@ -41,6 +41,7 @@ def _cross_entropy(
         if target.shape != value.shape:
             return None
         is_constant = isinstance(target, Tensor) and not target.requires_grad
+        is_plain = is_plain and value.node.root.source.shard is None  # `target` is not split.
         if not (is_plain and is_constant and reading.goes_alone(value)):
             return _against_probs(value, target, weight, reduction, label_smoothing)
         logits: Any = reading.described(value)

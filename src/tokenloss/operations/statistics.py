@@ -193,6 +193,7 @@ def _on_strips(kernel: Any, *args: Any) -> tuple[Tensor, ...]:
 def can_diverge(p: Value, q: Value) -> bool:
     """Whether one fused loss gives their KL. Either may be the student, but not both."""
     is_alike = (p.shape, p.axis, p.node.root.device) == (q.shape, q.axis, q.node.root.device)
+    is_alike &= (p.node.root.source.shard is None) == (q.node.root.source.shard is None)
     return is_alike and not (_learns(p) and _learns(q))
 
 
