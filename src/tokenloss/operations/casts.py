@@ -20,12 +20,14 @@ def _to(
     device: Any = None,
     non_blocking: bool = False,
     copy: bool = False,
-) -> Value | None:
+) -> Value | Tensor | None:
     if sum([isinstance(x, bool) for x in args]) > 1:  # `copy`, given by position
         return None
     keywords: Any = {x: y for x, y in (("dtype", dtype), ("device", device)) if y is not None}
     like = value.probe().to(*args, **keywords)
-    if like.is_complex() or (like.is_meta and value.device.type != "meta"):
+    if like.is_meta and value.device.type != "meta":  # as when a pipeline's stage notes its shapes
+        return like.new_empty(value.shape, requires_grad=value.typed(like.dtype).is_tracked)
+    if like.is_complex():
         return None
     if (like.dtype, like.device) == (value.dtype, value.device) and not copy:
         return value
@@ -33,19 +35,19 @@ def _to(
 
 
 @rule("type_as")
-def _type_as(value: Value, other: Tensor) -> Value | None:
+def _type_as(value: Value, other: Tensor) -> Value | Tensor | None:
     return _to(value, other)
 
 
 @rule("type")
-def _type(value: Value, dtype: Any = None) -> Value | str | None:
+def _type(value: Value, dtype: Any = None) -> Value | Tensor | str | None:
     if dtype is None:
         return value.probe().type()
     return _to(value, dtype) if isinstance(dtype, torch.dtype) else None
 
 
 @rule("cuda")
-def _cuda(value: Value) -> Value | None:
+def _cuda(value: Value) -> Value | Tensor | None:
     return value if value.device.type == "cuda" else _to(value, "cuda")
 
 
