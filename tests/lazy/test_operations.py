@@ -246,3 +246,29 @@ def test_padding_as_accelerate_does_it():
         assert torch.equal(padded(lazy).argmax(-1), padded(real).argmax(-1))
     with pytest.warns(UserWarning, match="tokenloss"):
         torch.testing.assert_close(padded(lazy).tril(), padded(real).tril())
+
+
+def test_the_tensor_constructor_gives_an_alias():
+    def read(z):
+        alias = torch.Tensor(z)
+        return alias[:, 1:].sin().sum(-1), z.logsumexp(-1)
+
+    with staying_lazy():
+        check(read, read, make(HERE))
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_they_cannot_be_a_parameter(requires_grad):
+    with pytest.raises(TypeError, match=r"nn\.Parameter needs real memory.*materialize"):
+        torch.nn.Parameter(make(HERE).lazy(), requires_grad)
+
+
+def test_the_meta_device_needs_no_values():
+    z = make(HERE).lazy()
+    with staying_lazy():
+        found = z.to("meta"), z.detach().to("meta", torch.half)
+    shown = [(x.device.type, x.shape, x.dtype, x.requires_grad) for x in found]
+    assert shown == [
+        ("meta", (3, 11, 301), torch.float32, True),
+        ("meta", (3, 11, 301), torch.half, False),
+    ]

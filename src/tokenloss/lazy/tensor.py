@@ -4,12 +4,14 @@ DDP, FSDP, DeepSpeed and Accelerate all do. This class adds only what being a te
 place in the autograd graph, and an answer for operations that autograd runs by itself.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from tokenloss import torch_compat
 from tokenloss.lazy import dispatch, gradient  # noqa: F401 (dispatch adds the methods)
@@ -33,7 +35,9 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         value = memory.value
         return torch_compat.without_memory(cls, layout.shape, value.dtype, value.device)
 
-    def __init__(self, memory: Memory, layout: Layout, is_detached: bool = False) -> None:
+    def __init__(self, memory: Memory, layout: Any = None, is_detached: bool = False) -> None:
+        if layout is None:  # `Tensor(logits)` makes an alias, and Python then initialises it again.
+            return
         Logits.__init__(self, memory, layout, is_detached)
         self._ports: tuple[Port, ...] = ()
         self._edits = memory.edits  # how many of them its own history includes
@@ -69,6 +73,17 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
             use = str(operator)
             args, kwargs = replace((args, kwargs), Logits, lambda x: x._real_memory(use).detach())
         return operator(*args, **kwargs)
+
+    @torch_compat.never_compiled_alone
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        """A `Parameter` would be this very object, with no memory for an optimiser to change."""
+        caller = None if torch.compiler.is_compiling() else sys._getframe(1).f_code
+        if caller is Parameter.__new__.__code__:
+            raise TypeError(
+                "nn.Parameter needs real memory, but lazy logits have none. Pass it "
+                "logits.materialize()."
+            )
+        return Logits.requires_grad_(self, requires_grad)  # type: ignore[attr-defined]
 
     def _prepare(self) -> None:
         if torch.compiler.is_compiling():
