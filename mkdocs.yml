@@ -16,6 +16,7 @@ nav:
       - scoring.md
       - reinforcement-learning.md
       - distillation.md
+      - other-models.md
       - accumulation.md
       - many-gpus.md
       - sampled-gradients.md

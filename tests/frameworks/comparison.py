@@ -7,6 +7,7 @@ import torch
 
 from tokenloss._measure import peak_bytes
 from tokenloss.engine import memory
+from tokenloss.lazy import root, strips
 
 ROWS, LENGTH, CLASSES, WIDTH = 4, 256, 8200, 16
 LOGITS_BYTES = ROWS * LENGTH * CLASSES * 4
@@ -20,8 +21,9 @@ class Run(NamedTuple):
 
 
 def shrink_chunks():
-    """By default, logits as small as these would be one chunk."""
+    """By default, logits as small as these would be one chunk or one strip, or would be kept."""
     memory.CPU = memory.CPU._replace(chunk_bytes=2**19, kept_bytes=2**20)
+    strips._ROOM_ON_A_CPU, root._MOST_KEPT_ON_A_CPU = 2**22, 2**20
 
 
 def whole(tensor):
@@ -59,7 +61,7 @@ def assert_same(fused, stock):
 def assert_fused(fused, stock, logits_bytes=LOGITS_BYTES):
     """The runs agree, and only the stock one ever had enough memory for the logits."""
     assert_same(fused, stock)
-    assert fused.peak < logits_bytes <= stock.peak
+    assert fused.peak < logits_bytes <= stock.peak, (fused.peak, logits_bytes, stock.peak)
 
 
 def assert_as_accurate(fused, stock, exact):

@@ -38,9 +38,12 @@ FRAMEWORKS = {
     "nemo_automodel": "nemo-automodel==0.7.0 triton==3.6.0",
     "torchtitan": "torchtitan==0.4.0 triton==3.6.0",
     "megatron": "megatron-core==0.21.0 triton==3.6.0",
+    "trl": "trl==1.20.0",
+    "lm_eval": "lm_eval[hf]==0.4.13",
+    "torchmetrics": "torchmetrics==1.9.0 transformers",
 }
 
-# Never installed: the shared PyTorch, and large packages that only a GPU or a web page needs.
+# Never installed as a dependency: the shared PyTorch, and large packages that no test needs.
 LEFT_OUT = """torch torchvision torchaudio xformers quack-kernels nvidia-cutlass-dsl
 nvidia-cudnn-frontend gradio trackio openenv-core lm_eval"""
 
@@ -96,7 +99,7 @@ def environment(name):
         call(base, "-m", "venv", "--clear", "--system-site-packages", "--without-pip", folder)
         call(python, "-m", "pip", "install", "--quiet", "--no-compile", "uv")
         left_out = folder / "left-out.txt"
-        left_out.write_text("\n".join(LEFT_OUT.split()))
+        left_out.write_text("\n".join(x for x in LEFT_OUT.split() if x != name))
         options = "--excludes", left_out, "--no-build-isolation-package", "flash-attn"
         call(*install, *options, *packages.split(), **BUILD)
         if name in EMPTY:

@@ -98,7 +98,8 @@ def test_flash_attentions_cross_entropy(options):
 def test_flash_attention_is_not_fused_until_it_is_enabled():
     head, labels = tokenloss.Head(4, 10, lazy=True, strict=True), torch.arange(3)
     logits = head(torch.randn(3, 4))
-    with pytest.raises(RuntimeError, match="would have to compute the full logits"):
+    # A compiled kernel asks the tensor for its address. The interpreter asks the storage.
+    with pytest.raises(RuntimeError, match=r"needs real memory|access the data pointer"):
         flash.cross_entropy_loss(logits, labels)
     flash_attn.enable()
     with pytest.raises(ValueError, match="process_group is ranks, but must be None"):

@@ -18,7 +18,7 @@ def model(kind="llama", seed=0, **settings):
     sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": WIDTH}
     ids = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, vocab_size=CLASSES, **sizes, **ids, **settings)
+    config = AutoConfig.for_model(kind, **{"vocab_size": CLASSES} | sizes | ids | settings)
     made = AutoModelForCausalLM.from_config(config)
     torch.nn.init.normal_(made.lm_head.weight, std=0.5)
     return made
