@@ -95,7 +95,9 @@ def problem(shape, code):
 
     def ours(hidden, weight):
         head._parameters["weight"] = weight
-        return loss(head(hidden).float(), teacher and their_head(teacher[0]).float(), ALL)
+        logits = head(hidden).float()
+        head._parameters["weight"] = None  # Freeing its gradient later would hide that much memory.
+        return loss(logits, teacher and their_head(teacher[0]).float(), ALL)
 
     functions = {OURS: ours, "eager": plain, "compile": torch.compile(plain, dynamic=False)}
     contenders = {

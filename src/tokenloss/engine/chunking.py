@@ -159,7 +159,8 @@ class _Ladder:
         row = max(costs.measure_row, costs.gradient_row) + costs.columns * self.entry
         rounded, most = costs.most_rounded_sums, self.tokens
         if costs.budget is None:  # Up to four chunks, as long as each keeps a GPU busy.
-            chunks = min(max(self.tokens // max(_FULL_CHUNK, costs.brief_rows), 1), 4)
+            chunks = min(self.tokens // _FULL_CHUNK, ceil(self.tokens / max(costs.brief_rows, 1)))
+            chunks = min(max(chunks, 1), 4)
             rounded, most = costs.rounded_sums, ceil(self.tokens / chunks / 128) * 128
         for sums in costs.unscaled, max(costs.unscaled, costs.wide_sum):
             rows = self.even(min(self.room(sums, row) // row, most))

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _DTYPES = {"offsets": torch.float16, "exponentials": torch.bfloat16, "unstored": torch.bfloat16}
 # Upper bounds, in numbers, on the table and on the small tensors that a loss makes.
 _PER_TOKEN, _PER_ID, _EXCHANGED = 48, 40, 16
-_BRIEF_WORK = 5e11  # tokens x width x classes, for about 5 ms of matmuls on an H100
+_BRIEF_WORK = 2.5e11  # tokens x width x classes, for about 2.5 ms of matmuls on an H100
 _MICRO_BATCH = 4096  # tokens, below which one pass over the weight is a large part of a call
 
 
