@@ -26,6 +26,9 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 assert_on_device = torch._assert_async
 """Fails the device if a 0-d condition is false. CUDA refuses a message of over 254 characters."""
 collate_functions = default_collate_fn_map
+is_backward_batched = functools.partial(
+    torch._C._dispatch_tls_is_dispatch_key_included, torch._C._dispatch_key_parse("VmapMode")
+)
 
 
 def autograd_in_operator() -> contextlib.AbstractContextManager:

@@ -14,7 +14,7 @@ from torch.autograd.forward_ad import unpack_dual
 from tokenloss.engine.accumulation import grad_to_add_into, leaf_node, needs_eager_mode
 from tokenloss.engine.memory import allocate
 from tokenloss.engine.packing import pack, put_back, set_aside, unpack
-from tokenloss.engine.plain import refuse_second_order
+from tokenloss.engine.plain import refuse_batched, refuse_second_order
 from tokenloss.engine.spec import Gradients, Held, LossSpec, NeedsGrad, Shapes
 from tokenloss.torch_compat import (
     call_eagerly,
@@ -111,6 +111,7 @@ class _Step(torch.autograd.Function):
         upstream = {x: y for x, y in zip(names, gradients, strict=True) if y is not None}
         if not upstream:
             return (None,) * 6
+        refuse_batched()
         return None, *backward(put_back(layout, tensors), held, upstream, grad_to_add_into(node))
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from tokenloss import meter, parallel
 from tokenloss.backends.protocol import LogitsSource, TokenInputs, filled, precise
+from tokenloss.torch_compat import is_backward_batched
 
 NO_SECOND_ORDER = (
     "create_graph=True is supported only for logprobs() of a plain tensor. For second derivatives, "
@@ -17,6 +18,15 @@ def refuse_second_order() -> None:
     """Call this in a backward, where grad mode is on only if `create_graph=True`."""
     if torch.is_grad_enabled():
         raise RuntimeError(NO_SECOND_ORDER)
+
+
+def refuse_batched() -> None:
+    """Call this in a backward. No kernel can run under a `vmap`."""
+    if is_backward_batched():
+        raise RuntimeError(
+            "is_grads_batched=True and vectorize=True are not supported by tokenloss. Take the "
+            "gradients one at a time, or use plain PyTorch on logits.materialize()."
+        )
 
 
 def materialize(source: LogitsSource) -> Tensor:

@@ -18,7 +18,7 @@ from tokenloss import torch_compat
 from tokenloss.backends.protocol import LogitsSource, filled
 from tokenloss.engine.accumulation import grad_to_add_into, leaf_node, stand_in_for
 from tokenloss.engine.fingerprint import Watch
-from tokenloss.engine.plain import refuse_second_order
+from tokenloss.engine.plain import refuse_batched, refuse_second_order
 from tokenloss.engine.spec import Gradients
 from tokenloss.lazy import shared, strips
 from tokenloss.lazy.nodes import Leaf, Node, Operand, Port, leaves, step
@@ -107,7 +107,8 @@ class Pending(Tensor):
             if isinstance(first, Pending):
                 first.parts = parts
                 return first
-        if is_copy(operator, args):
+        adds_nothing = packet is aten.add and isinstance(args[1], int) and args[1] == 0
+        if is_copy(operator, args) or adds_nothing:  # Python's `sum` starts with 0.
             dtype, device = kwargs.get("dtype", first.dtype), kwargs.get("device", first.device)
             return Pending.make(Spec(first.shape, dtype, device), first.parts, first.compute)
         if packet is aten.isnan:  # for anomaly detection, which checks the operands' gradients too
@@ -364,6 +365,7 @@ class _RejoinNode(torch.autograd.Function):
 def _resolve(root: Root, work: list[tuple[Port, Work]], into: Tensor | None) -> Gradients:
     """The operands' gradients, from one backward for all the readers."""
     refuse_second_order()
+    refuse_batched()
     reads = [each for _, each in work if isinstance(each, Read)]
     found = shared.backward(root, reads, into) if len(reads) == len(work) else None
     if found is None:
