@@ -10,7 +10,7 @@ from tokenloss.checks import check_bool, describe, is_distributed
 from tokenloss.engine.plain import materialize
 from tokenloss.lazy.observer import Observer
 from tokenloss.logits import Logits, describe_head, linear
-from tokenloss.outputs import for_caller, lazy_output
+from tokenloss.outputs import head_output
 
 
 class _Finished(NamedTuple):
@@ -102,9 +102,7 @@ class Head(nn.Linear):
     def forward(self, input: Tensor, fn: Callable[[Logits], Any] | None = None) -> Any:
         if self.lazy and fn is None:
             observer = Observer(self.strict, self._warned)
-            options = self.linear_options
-            logits = lazy_output(self, input, self.weight, options, observer, leaves_model=True)
-            result: Any = for_caller(logits)
+            result = head_output(self, input, self.linear_options, observer)
             return _Finished(result) if is_distributed(input) else result
         if fn is not None:
             result = fn(linear(input, self.weight, self.bias, **self.linear_options))

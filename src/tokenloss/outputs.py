@@ -39,6 +39,13 @@ def lazy_output(
     return _lazy_output(*arguments)
 
 
+def head_output(module: nn.Linear, hidden: Tensor, options: dict[str, Any], observer: Observer) -> Any:
+    """Lazy logits that go straight to the caller. No graph is compiled just to make them."""
+    arguments = module, hidden, module.weight, options, observer, True, False
+    is_eager = torch.compiler.is_compiling() and may_break_graph()
+    return (_lazy_output_eagerly if is_eager else _lazy_output)(*arguments)
+
+
 def for_caller(logits: Logits) -> Logits | Tensor:
     """Lazy logits as they leave a model."""
     if not torch.compiler.is_compiling():

@@ -257,3 +257,11 @@ def test_backward_frees_the_kept_logits_and_may_run_again():
     torch.testing.assert_close(torch.autograd.grad(loss, leaves), first)
     with pytest.raises(RuntimeError, match="second time"):
         loss.backward()
+
+
+@pytest.mark.parametrize("use", [lambda z: z.argmax(-1), lambda z: (z > 0).sum(-1), torch.amax])
+def test_a_token_may_be_divided_by_0(use):
+    problem = make(HERE)
+    temperature = problem.uniform(0.5, 2)[..., None] * (problem.target[..., None] % 2)
+    with torch.no_grad():
+        assert torch.equal(use(problem.lazy() / temperature), use(problem.full() / temperature))

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tokenloss.backends.protocol import LogitsSource, filled, precise
+from tokenloss.engine.device import is_capturing
 from tokenloss.lazy import gradient
 from tokenloss.lazy.nodes import Formula, Node, Operand, Step
 from tokenloss.lazy.positions import Classes, run
@@ -109,12 +110,14 @@ def _of_root(root: Root, like: Value) -> Value:
     return like._replace(node=node, is_tracked=is_tracked, links=links)
 
 
-def _times_tokens(value: Value, other: Value, divides: bool, any_dtype: bool) -> Any:
+def _times_tokens(value: Value, other: Value, divides: bool, for_own_pass: bool) -> Any:
     """`factor * (h @ W.T + u @ b.T + bias)`. The bias becomes one more column of `b`."""
     if not isinstance(other.node, Operand) or other.classes != 1:
         return None
     is_half = value.node.root.source.dtype == torch.float16
-    if is_half and not (any_dtype or torch.compiler.is_compiling()):
+    if is_half and not (for_own_pass or torch.compiler.is_compiling()):
+        return None
+    if not (for_own_pass or _is_finite(other.node.root.values.inputs, divides)):
         return None
     source = _operands(value)
     factor = operand_rows(other).to(source.inputs.device, precise(source.dtype))
@@ -127,6 +130,13 @@ def _times_tokens(value: Value, other: Value, divides: bool, any_dtype: bool) ->
     u = None if u is None else u * factor
     dtype = torch.float32 if is_half else source.dtype
     return source._replace(inputs=source.inputs * factor, u=u, b=b, bias=None, dtype=dtype)
+
+
+def _is_finite(factor: Tensor, divides: bool) -> bool:
+    """An infinite factor gives infinite logits, but inside the matmul it would give NaN."""
+    if torch.compiler.is_compiling() or factor.is_meta or is_capturing(factor.device):
+        return True
+    return bool((factor.reciprocal() if divides else factor).isfinite().all())
 
 
 def _plus_bias(value: Value, other: Value) -> LogitsSource | None:
