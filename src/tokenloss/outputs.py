@@ -39,7 +39,9 @@ def lazy_output(
     return _lazy_output(*arguments)
 
 
-def head_output(module: nn.Linear, hidden: Tensor, options: dict[str, Any], observer: Observer) -> Any:
+def head_output(
+    module: nn.Linear, hidden: Tensor, options: dict[str, Any], observer: Observer
+) -> Any:
     """Lazy logits that go straight to the caller. No graph is compiled just to make them."""
     arguments = module, hidden, module.weight, options, observer, True, False
     is_eager = torch.compiler.is_compiling() and may_break_graph()

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tokenloss
 from lazy import idioms
 from lazy.idioms import FORMS, IDIOMS
-from reference import HERE, make
+from reference import HERE, make, run
 from tokenloss import _measure
 
 
@@ -265,3 +265,15 @@ def test_a_token_may_be_divided_by_0(use):
     temperature = problem.uniform(0.5, 2)[..., None] * (problem.target[..., None] % 2)
     with torch.no_grad():
         assert torch.equal(use(problem.lazy() / temperature), use(problem.full() / temperature))
+
+
+def test_a_program_keeps_its_logits_from_the_second_step_on():
+    def program(z, y):
+        return z[:, 1:].sin().sum(-1)
+
+    assert matmuls(program) == (15 / 16, 45 / 16)
+    assert matmuls(program, steps=3) == (1, 2)
+    problem = make(HERE, dtype=torch.float64, tokens=(4, 16))
+    expected = run(program, problem, problem.target, materialize=True)
+    for _ in range(2):
+        torch.testing.assert_close(run(program, problem, problem.target), expected)

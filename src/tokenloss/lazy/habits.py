@@ -20,16 +20,21 @@ class Usage:
         statistics: those that were read.
         terms: how many readers sent a gradient.
         needs_logits: whether backward needed more than one class's logprob and the logsumexp.
+        runs_program: whether backward ran code that no kernel knows.
     """
 
     def __init__(self, tokens: int) -> None:
         self.tokens, self.rows, self.terms, self.needs_logits = tokens, 0, 0, False
+        self.runs_program = False
         self.statistics: set[str] = set()
 
     @property
     def rereads(self) -> bool:
-        """Whether the logits were needed more often than once in forward and once in backward."""
-        return self.rows > 2 * self.tokens
+        """Whether keeping all the logits would pay.
+
+        The engine keeps what its own backward needs. A program's backward computes them again.
+        """
+        return self.rows > (1.5 if self.runs_program else 2) * self.tokens
 
 
 def succeed(head: Any, kind: tuple, usage: Usage) -> Usage | None:

@@ -86,6 +86,7 @@ def backward(root: Root, jobs: Sequence[tuple[Port, Job]], into: Tensor | None) 
             gradient = logits_gradient(root, jobs).to(source.inputs.dtype)
             return gradient.view(source.inputs.shape), None, None, None, None
         tasks = _tasks(root, jobs)
+        root.usage.runs_program |= any(not x.runner.program.has_kernel for x in tasks)
         needed = _needed(tasks, root)
         strip = min((task.runner.rows for task in tasks), default=1)
         # Kept logits become their own gradient, unless a program reads other tokens' rows too.
@@ -138,6 +139,8 @@ class _Runner:
         is_fused = self.is_compiled or (program.has_kernel and self.device.type == "cuda")
         row = program.row_bytes(with_gradient, is_fused and budget is None)
         room = _ROOM if self.device.type == "cuda" else _ROOM_ON_A_CPU
+        if any(root.has_kept for root in roots) and not program.has_kernel:
+            room //= 2  # Kept logits take their share. A kernel uses only half its room anyway.
         if budget is not None:
             fixed = sum(_fixed_bytes(root, with_gradient) for root in roots)
             if budget < fixed + row:
