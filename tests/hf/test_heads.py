@@ -14,6 +14,7 @@ from transformers.modeling_outputs import CausalLMOutput
 import tokenloss
 from hf.models import DEVICE, VOCAB, assert_same, batch, build, our_warnings, step
 from lazy import idioms
+from meters import Meter
 from tokenloss import hf
 
 HIDDEN = torch.linspace(-1, 1, 3 * 64, device=DEVICE).view(3, 64)
@@ -67,6 +68,15 @@ def test_each_call_of_the_head_is_fused_and_counted_once(name):
     model = hf.enable(small(), strict=True)
     assert_exact(model, small(), batch(), CALLERS[name])
     assert (hf.status(model).fused, hf.status(model).unfused) == (2, 0)
+
+
+def test_a_loop_over_small_chunks_holds_no_gradient_of_the_weight_for_each():
+    model = hf.enable(build(num_hidden_layers=1, vocab_size=4096), backend="torch")
+    chunks = torch.randn(32, 2, 64, device=DEVICE, requires_grad=True)
+    labels = torch.tensor([1, 5], device=DEVICE)
+    with Meter() as meter:
+        sum(idioms.ce(model.lm_head(chunk), labels) for chunk in chunks).backward()
+    assert meter.peak < 16 * model.lm_head.weight.nbytes
 
 
 @pytest.mark.parametrize("enable_first", [False, True])

@@ -51,20 +51,20 @@ def find_other_heads(model: Any) -> tuple[str, ...]:
     """The names of the heads that `get_output_embeddings` does not give.
 
     Such a head is a linear layer outside the backbone, with one output for each class. If it is the
-    model's own child, it may hold several vocabularies side by side. A layer is not a head if
-    another could take its output, which tells the two apart when the vocabulary is small.
+    model's own child, it may hold several vocabularies side by side. A layer whose output has the
+    width of some hidden state is no head, though a small vocabulary may have that size too.
     """
-    own = model.get_output_embeddings()
-    sizes = {*_vocabularies(getattr(model, "config", None))}
-    sizes |= {getattr(x.layer, "out_features", 0) for x in _of_all([own])}
-    sizes.discard(0)
-    inputs = {x.in_features for x in model.modules() if isinstance(x, nn.Linear)}
-    return tuple(
-        path
-        for path, width in _layers_outside_backbones(model, own)
-        if width not in inputs
-        and any(width == size or ("." not in path and width % size == 0) for size in sizes)
-    )
+    own, config = model.get_output_embeddings(), getattr(model, "config", None)
+    others = dict(_layers_outside_backbones(model, own))
+    heads = [x.layer for x in _of(own) if isinstance(x.layer, nn.Linear) and not x.is_adapter]
+    sizes = {*_sizes(config, "vocab_size", "codebook_size"), *(x.out_features for x in heads)}
+    widths = {*_sizes(config, "hidden_size"), *(x.in_features for x in (*heads, *others.values()))}
+
+    def is_head(path: str, width: int) -> bool:
+        holds_several = "." not in path and any(size and width % size == 0 for size in sizes)
+        return width not in widths and (width in sizes or holds_several)
+
+    return tuple(path for path, layer in others.items() if is_head(path, layer.out_features))
 
 
 def is_plain_weight(weight: Tensor, hidden: Tensor) -> bool:
@@ -126,23 +126,22 @@ def _of_lora(head: Any) -> list[Projection]:
     return base + adapters
 
 
-def _vocabularies(config: Any) -> Iterator[int]:
-    if isinstance(size := getattr(config, "vocab_size", None), int):
-        yield size
-    for name in getattr(config, "sub_configs", ()):
-        yield from _vocabularies(getattr(config, name, None))
+def _sizes(config: Any, *names: str) -> Iterator[int]:
+    yield from (size for name in names if isinstance(size := getattr(config, name, None), int))
+    for part in getattr(config, "sub_configs", ()):
+        yield from _sizes(getattr(config, part, None), *names)
 
 
-def _layers_outside_backbones(module: nn.Module, own: Any) -> Iterator[tuple[str, int]]:
-    """The path and the output width of each linear layer, or of its wrapper, other than `own`."""
+def _layers_outside_backbones(module: nn.Module, own: Any) -> Iterator[tuple[str, Any]]:
+    """Each linear layer but `own`, with its path. A wrapper stands for the layers in it."""
     for name, child in module.named_children():
         if child is own or hasattr(child, "get_output_embeddings"):  # a model of its own
             continue
-        if isinstance(width := getattr(child, "out_features", None), int):
-            yield name, width
+        if hasattr(child, "in_features") and hasattr(child, "out_features"):
+            yield name, child
         else:
-            for path, width in _layers_outside_backbones(child, own):
-                yield f"{name}.{path}", width
+            for path, layer in _layers_outside_backbones(child, own):
+                yield f"{name}.{path}", layer
 
 
 def _class_name(module: nn.Module) -> str:
