@@ -110,12 +110,11 @@ def describe_head(
     check_choice("precision", precision, ("exact", "int8"))
     if isinstance(hidden, Logits):
         hidden = _real(hidden, "linear")
-    if group is not None:
-        if shard_sizes is None and is_distributed(weight):
-            shard_sizes = shards.chunk_sizes(weight.shape[0], group)
-        weight = shards.local_part("weight", weight, group, 0, accumulate)
-        bias = shards.local_part("bias", bias, group, 0)
-        hidden = shards.local_part("hidden", hidden, group, None)
+    if group is not None and shard_sizes is None and is_distributed(weight):
+        shard_sizes = shards.chunk_sizes(weight.shape[0], group)
+    weight = shards.local_part("weight", weight, group, 0, accumulate)
+    bias = shards.local_part("bias", bias, group, 0)
+    hidden = shards.local_part("hidden", hidden, group, None)
     _check_values("hidden", hidden)
     _check_values("weight", weight, hidden)
     if weight.dim() > 2:
