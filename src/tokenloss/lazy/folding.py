@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tokenloss import parallel
 from tokenloss.backends.protocol import LogitsSource, filled, precise
 from tokenloss.engine.device import is_capturing
 from tokenloss.lazy import gradient
@@ -42,8 +43,6 @@ def folded(value: Value, for_own_pass: bool = False) -> Value | None:
     if left is None or not _is_linear(left.node) or (left.node.is_piece and not for_own_pass):
         return None
     other = value._replace(node=second)
-    if node.name == "add" and left.node.root.source.shard is not None:
-        return None
     if node.name == "add" and _is_linear(second):
         source = _plus_logits(left, other, for_own_pass)
     elif node.name == "add":
@@ -145,15 +144,15 @@ def _plus_bias(value: Value, other: Value) -> LogitsSource | None:
         return None
     source = _operands(value)
     bias = operands_of(node, other).inputs.to(source.inputs.device, precise(source.dtype)).flatten()
-    bias = F.pad(bias / source.scale, (0, source.stored_classes - value.classes))
-    return source._replace(bias=_sum(source.bias, bias))
+    bias = F.pad(bias / source.scale, (0, _all_rows(source) - value.classes))
+    return source._replace(bias=_sum(source.bias, _own_rows(bias, source)))
 
 
 def _plus_logits(value: Value, other: Value, any_width: bool) -> LogitsSource | None:
     """The second head becomes a low-rank term of the first. This is how LoRA is fused."""
     first, second = value.node.root.source, other.node.root.source
     is_narrower = second.inputs.shape[-1] < first.inputs.shape[-1]
-    if first.inputs.device != second.inputs.device or first.stored_classes != second.stored_classes:
+    if first.inputs.device != second.inputs.device or _all_rows(first) != second.stored_classes:
         return None
     # A second head as wide as the first is a model of its own, whose weight is too large to copy.
     any_width = (any_width or torch.compiler.is_compiling()) and first.dtype == second.dtype
@@ -162,10 +161,22 @@ def _plus_logits(value: Value, other: Value, any_width: bool) -> LogitsSource | 
     first, second = _operands(value), with_true_values(_operands(other))
     ratio = second.scale / first.scale
     us = [first.u, *(x if x is None else x * ratio for x in (second.inputs, second.u))]
-    bs = [first.b, second.weight, second.b]
-    bias = _sum(first.bias, None if second.bias is None else second.bias * ratio)
+    bs = [first.b, _own_rows(second.weight, first), _own_rows(second.b, first)]
+    bias = _sum(first.bias, None if second.bias is None else _own_rows(second.bias * ratio, first))
     u, b = (torch.cat([x for x in parts if x is not None], -1) for parts in (us, bs))
     return first._replace(u=u, b=b, bias=bias)
+
+
+def _all_rows(source: LogitsSource) -> int:
+    return source.stored_classes if source.shard is None else source.shard.stored
+
+
+def _own_rows(tensor: Tensor | None, source: LogitsSource) -> Tensor | None:
+    """This rank's classes, of a tensor that every rank holds whole, as PEFT's adapters are."""
+    if tensor is None or source.shard is None:
+        return tensor
+    start = source.vocab_start
+    return parallel.replicated(tensor, source.shard)[start : start + source.stored_classes]
 
 
 def _operands(value: Value) -> LogitsSource:

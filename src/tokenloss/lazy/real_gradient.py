@@ -24,7 +24,7 @@ _MOST_RESHAPES = 4
 def job_maker(logits: Logits) -> Callable[[Tensor], Job] | None:
     """Turns a real gradient of these logits into work for their heads."""
     place = logits._place()
-    if place is None:
+    if place is None or logits._root.source.shard is not None:
         return None
     rows = logits._rows(place, tracks=False, may_fold=False)._replace(is_tracked=True)
     value = some_classes(rows, place.classes, may_fold=False)
