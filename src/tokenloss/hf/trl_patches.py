@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from tokenloss.checks import describe
-from tokenloss.hf import trl_functions
+from tokenloss.hf import trl_functions, trl_gold
 from tokenloss.hf.call import NOT_PLAIN, OR_DISABLE, Call, size_of_logits
 from tokenloss.hf.heads import is_plain_weight
 from tokenloss.hf.registry import enabled_models
@@ -180,6 +180,7 @@ def patch_imported_modules() -> None:
     for path in _PATCHES:
         if (module := sys.modules.get(path)) is not None:
             _patch(module)
+    trl_gold.patch_if_imported()
 
 
 def _patch(module: Any) -> _Function | None:
