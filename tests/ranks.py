@@ -1,14 +1,17 @@
 """Runs a test's function in several real processes, joined by gloo on the loopback address."""
 
 import datetime
+import gc
 import os
 import runpy
 import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+import torch
+import torch.distributed as dist
 
 SECONDS = 400
 
@@ -22,28 +25,30 @@ def launch(function, ranks, *arguments, gpu=False):
     settings |= {"PYTHONFAULTHANDLER": "1"}  # A rank that crashes says where.
     where = function.__code__.co_filename, function.__name__
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, Path(folder, "store").as_uri(), str(ranks)]
-        processes = [
-            subprocess.Popen([*command, str(rank), *where, *arguments], env=os.environ | settings)
-            for rank in range(ranks)
-        ]
-        deadline = time.monotonic() + SECONDS
-        try:
-            while None in (codes := [process.poll() for process in processes]) and not any(codes):
-                assert time.monotonic() < deadline, "the ranks hang"
-                time.sleep(0.1)
-            assert codes == [0] * ranks
-        finally:
-            for process in processes:
-                process.kill()
+        command = [sys.executable, __file__, Path(folder, "store").as_uri(), str(ranks), *where]
+        subprocess.run(
+            [*command, *arguments], env=os.environ | settings, timeout=SECONDS, check=True
+        )
+
+
+def run_rank(rank, store, size, path, name, *arguments):
+    patience = datetime.timedelta(seconds=SECONDS)
+    dist.init_process_group("gloo", store, patience, world_size=int(size), rank=rank)
+    runpy.run_path(path)[name](*arguments)
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    import torch.distributed as dist
+    _, _, size, path, *_ = sys.argv
+    # Imports would be most of a rank's time, so forks share them. CUDA does not survive a fork.
+    forks = sys.platform == "linux" and os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    if forks:
+        gc.disable()
+        import torch._dynamo  # Any optimiser or distributed wrapper imports it.
 
-    store, size, rank, path, name, *rest = sys.argv[1:]
-    patience = datetime.timedelta(seconds=SECONDS)
-    dist.init_process_group("gloo", store, patience, world_size=int(size), rank=int(rank))
-    runpy.run_path(path)[name](*rest)
-    dist.barrier()
-    dist.destroy_process_group()
+        runpy.run_path(path)
+        gc.freeze()
+        gc.enable()
+    method = "fork" if forks else "spawn"
+    torch.multiprocessing.start_processes(run_rank, sys.argv[1:], int(size), start_method=method)
