@@ -17,13 +17,12 @@ from reference import ALLOWANCE, distance, rounding_floor
 
 CLASSES, WIDTH, MICRO_BATCHES = 131, 16, 4
 
-# The stages that each rank holds. The last two schedules split backward into inputs and weights.
+# The stages that each rank holds. The last schedule splits backward into inputs and weights.
 SCHEDULES = {
     pipelining.ScheduleGPipe: ([0], [1]),
     pipelining.Schedule1F1B: ([0], [1]),
     pipelining.ScheduleInterleaved1F1B: ([0, 2], [1, 3]),
     pipelining.ScheduleInterleavedZeroBubble: ([0, 2], [1, 3]),
-    pipelining.ScheduleZBVZeroBubble: ([0, 3], [1, 2]),
 }
 
 

@@ -66,7 +66,7 @@ def test_its_settings_reach_enable(tmp_path):
     cfg = load_cfg(str(tmp_path / "config.yaml"))
     PluginManager.get_instance().post_model_load(cfg, model)
     with pytest.raises(RuntimeError, match="would have to compute the full logits"):
-        model(tiny.batch()[0]).logits.std()
+        model(tiny.batch()[0]).logits.cumsum(1)
 
 
 def test_each_run_logs_its_status_once():
