@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from tokenloss.backends.protocol import Divergence
+from tokenloss.backends.formulas import values_of
+from tokenloss.backends.protocol import Block, Divergence
 
 
 def terms(divergence: Divergence, student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,10 +38,11 @@ def terms(divergence: Divergence, student: Tensor, teacher: Tensor) -> tuple[Ten
     return _times(beta * q, teacher - mixture) + dlogp, dlogp
 
 
-def through_softmax(student: Tensor, dlogps: Tensor, dlogp_sum: Tensor) -> Tensor:
-    """`dlogp - p * dlogp_sum`, in which a class that is nearly certain keeps its digits."""
-    precise = (dlogps - dlogp_sum) - student.expm1() * dlogp_sum
-    return torch.where(student > -0.1, precise, dlogps - student.exp() * dlogp_sum)
+def soft_targets(teacher: Block, smoothing: float, dtype: torch.dtype) -> Tensor:
+    probs = values_of(teacher).to(dtype)
+    if smoothing:
+        probs = probs.mul(1 - smoothing).add_(smoothing / teacher.vocab)
+    return probs if teacher.class_weight is None else probs * teacher.class_weight
 
 
 def _times(mass: Tensor, log: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloss.backends import dots, formulas, int8, sparse, support
-from tokenloss.backends.divergences import terms, through_softmax
+from tokenloss.backends import dots, int8, sparse, support
+from tokenloss.backends.divergences import soft_targets, terms
+from tokenloss.backends.formulas import Strip, through_softmax
 from tokenloss.backends.matmul import Multiplier, is_native
 from tokenloss.backends.protocol import (
     Block,
@@ -25,8 +26,6 @@ from tokenloss.backends.protocol import (
 )
 from tokenloss.backends.rows import cut, take, take_block
 
-# The most tensors of a strip's size that one softmax, or a pair of them, has at a time.
-_TEMPORARIES, _PAIRED_TEMPORARIES = 6, 18
 _STRIP, _CPU_STRIP = 2**24, 2**19  # logits at a time. A CPU's should stay in its cache.
 _SAMPLE_BYTES = 64
 
@@ -50,9 +49,7 @@ class TorchBackend(Multiplier):
         self, sides: Sequence[LogitsSource], is_paired: bool = False, samples: int | None = None
     ) -> tuple[int, int]:
         student, squares = sides[0], super().scratch_bytes(sides)
-        entry = precise(student.dtype).itemsize * (
-            _PAIRED_TEMPORARIES if is_paired else _TEMPORARIES
-        )
+        entry = _entry_bytes(student.dtype, is_paired)
         widths = [32 * (x.inputs.shape[-1] + x.rank) for x in sides if x.weight is not None]
         row = entry * (student.planned_classes + 1) + _SAMPLE_BYTES * (samples or 0)
         least = max(row, squares[0], *widths)
@@ -112,18 +109,11 @@ class TorchBackend(Multiplier):
         out: Block | None = None,
         hard: HardTerm | None = None,
     ) -> None:
-        temporaries = _TEMPORARIES if hard is None else _PAIRED_TEMPORARIES
-        for rows, part, given, known in self._strips(block, token_inputs, stats, temporaries):
+        for rows, strip in self._strips(Strip(block, token_inputs, stats), hard is not None):
             if measure:
-                formulas.measure(part, given, known)
+                strip.measure()
             if stat_grads is not None and out is not None:
-                formulas.write(
-                    out,
-                    rows,
-                    formulas.gradient_of(part, given, known, take(stat_grads, rows)),
-                    given,
-                    hard,
-                )
+                _write(strip.gradient(take(stat_grads, rows)), out, rows, strip, hard)
 
     def divergence(
         self,
@@ -137,28 +127,22 @@ class TorchBackend(Multiplier):
         out: Block | None = None,
         hard: HardTerm | None = None,
     ) -> None:
-        for rows, ours, given, known in self._strips(
-            block, token_inputs, stats, _PAIRED_TEMPORARIES
-        ):
-            student, chain = formulas.logprobs_of(ours, given, known, measure)
+        for rows, ours in self._strips(Strip(block, token_inputs, stats), is_paired=True):
+            theirs = Strip(take_block(teacher, rows), ours.token_inputs, ours.stats.of_teacher())
+            student, slope = _logprobs(ours, measure)
             if divergence.kind == "soft":
-                other = formulas.soft_targets(
-                    take_block(teacher, rows), divergence.beta, student.dtype
-                )
+                other = soft_targets(theirs.block, divergence.beta, student.dtype)
             else:
-                other, _ = formulas.logprobs_of(
-                    take_block(teacher, rows), given, known.of_teacher(), measure
-                )
+                other, _ = _logprobs(theirs, measure)
             shares, dlogps = terms(divergence, student, other)
             if measure:
-                formulas.store(known, given, divergence=shares.sum(1), dlogp_sum=dlogps.sum(1))
+                ours.store(divergence=shares.sum(1), dlogp_sum=dlogps.sum(1))
             del other, shares
             if stat_grads is not None and out is not None:
-                gradient = through_softmax(student, dlogps, filled(known.dlogp_sum)[:, None])
-                gradient.mul_(filled(stat_grads.divergence)[rows, None]).mul_(chain)
-                formulas.write(out, rows, gradient, given, hard)
-                del gradient
-            del student, chain, dlogps
+                dlogps = through_softmax(student, dlogps, filled(ours.stats.dlogp_sum)[:, None])
+                dlogps.mul_(filled(stat_grads.divergence)[rows, None]).mul_(slope)
+                _write(dlogps, out, rows, ours, hard)
+            del student, slope, dlogps
 
     def draw(
         self,
@@ -167,24 +151,22 @@ class TorchBackend(Multiplier):
         stats: Stats,
         generator: torch.Generator | None,
     ) -> None:
-        for _, part, given, known in self._strips(block, token_inputs, stats):
-            columns = formulas.gumbel_max(
-                formulas.logits_of(part, given, known)[0][:, :-1], generator
-            )
-            filled(given.target).copy_(columns + block.vocab_start)
-            formulas.measure(part, given, known)
+        for _, strip in self._strips(Strip(block, token_inputs, stats)):
+            columns = _gumbel_max(strip.logits()[0][:, :-1], generator)
+            filled(strip.token_inputs.target).copy_(columns + block.vocab_start)
+            strip.measure()
 
     def largest(
         self, block: Block, token_inputs: TokenInputs, stats: Stats, logits: Tensor, ids: Tensor
     ) -> None:
         """Fill `stats`, and `logits` and `ids` with each row's likeliest classes, in order."""
-        for rows, *strip in self._strips(block, token_inputs, stats):
-            formulas.measure(*strip)
-            logits[rows], columns = formulas.logits_of(*strip)[0][:, :-1].topk(ids.shape[1])
+        for rows, strip in self._strips(Strip(block, token_inputs, stats)):
+            strip.measure()
+            logits[rows], columns = strip.logits()[0][:, :-1].topk(ids.shape[1])
             ids[rows] = columns + block.vocab_start
 
     def sparsify(self, block: Block, token_inputs: TokenInputs, out: Sparse) -> None:
-        row = _TEMPORARIES * out.amounts.itemsize * (block.classes + 1)
+        row = _entry_bytes(out.amounts.dtype) * (block.classes + 1)
         row += _SAMPLE_BYTES * out.columns.shape[1]
         for rows in cut(len(out.columns), max(self.room // row, 1)):
             sparse.sparsify(take_block(block, rows), take(token_inputs, rows), take(out, rows))
@@ -218,15 +200,44 @@ class TorchBackend(Multiplier):
     def _rows_at_a_time(self, matrix: Tensor) -> int:
         return max(self.room // (32 * max(matrix.shape[1], 1)), 1)
 
-    def _strips(
-        self, block: Block, token_inputs: TokenInputs, stats: Stats, temporaries: int = _TEMPORARIES
-    ) -> Iterator[Any]:
-        """Each strip's rows, and its part of the three."""
-        like = filled(stats.row_offset)
-        entries = min(self.room // (temporaries * like.itemsize), _strip_entries(like))
-        token_inputs = token_inputs._replace(live=_unless_all(token_inputs.live))
+    def _strips(self, whole: Strip, is_paired: bool = False) -> Iterator[tuple[slice, Strip]]:
+        block, token_inputs, like = whole.block, whole.token_inputs, filled(whole.stats.row_offset)
+        entries = min(self.room // _entry_bytes(like.dtype, is_paired), _strip_entries(like))
+        whole = whole._replace(
+            token_inputs=token_inputs._replace(live=_unless_all(token_inputs.live))
+        )
         for rows in cut(len(like), self.strip_rows or max(entries // (block.classes + 1), 1)):
-            yield rows, take_block(block, rows), take(token_inputs, rows), take(stats, rows)
+            yield rows, whole.part(rows)
+
+
+def _logprobs(strip: Strip, measure: bool) -> tuple[Tensor, Tensor | float]:
+    if measure and not strip.block.measured:
+        strip.measure()
+    logprobs, slope = strip.logprobs()
+    return logprobs[:, :-1], slope
+
+
+def _write(gradient: Tensor, out: Block, rows: slice, strip: Strip, hard: HardTerm | None) -> None:
+    if hard is not None:
+        gradient += Strip(*hard[:3]).part(rows).gradient(take(hard.stat_grads, rows))
+    if (live := strip.token_inputs.live) is not None:
+        gradient.masked_fill_(~live[:, None], 0)
+    where: Tensor | slice = rows
+    if out.places is not None:
+        where, gradient = out.places[rows], gradient.to(out.values.dtype)
+    out.values[where, : out.classes] = gradient
+    out.values[where, out.classes :] = 0
+
+
+def _gumbel_max(logits: Tensor, generator: torch.Generator | None) -> Tensor:
+    # Noise of exactly 0 would lift a class at -inf.
+    noise = torch.empty_like(logits).exponential_(generator=generator).clamp_(min=2**-64)
+    return logits.sub_(logits.amax(1, keepdim=True)).sub_(noise.log_()).argmax(1)
+
+
+def _entry_bytes(dtype: torch.dtype, is_paired: bool = False) -> int:
+    """The most that one softmax, or a pair of them, holds at a time for each logit."""
+    return precise(dtype).itemsize * (18 if is_paired else 6)
 
 
 def _strip_entries(like: Tensor) -> int:
