@@ -1,32 +1,41 @@
 """Changes to Triton's interpreter, for the tests that run without a GPU."""
 
+import dataclasses
 import functools
+from types import SimpleNamespace
 
 
 def adjust():
     from triton.language.semantic import TritonSemantic
     from triton.runtime import interpreter
 
-    patch_once_for_each_launch(interpreter)
+    skip_idle_work(interpreter)
     keep_comparisons_boolean(interpreter)
     unwrap_constants(TritonSemantic, interpreter.tl)
     check_remembered_launches()
 
 
-def patch_once_for_each_launch(interpreter):
-    """It patches its language at each call of a device function, which is a quarter of its time."""
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+def skip_idle_work(interpreter):
+    """These three would be most of its time."""
+    patch, numpy_dtype, patched = interpreter._patch_lang, interpreter._get_np_dtype, set()
+    numpy_dtypes = {}
 
-    def patch_once(function):
+    def patch_for_good(function):
+        """It patches its language anew for each launch, and for each call of a device function."""
         if function.__module__ not in patched:
-            patched[function.__module__] = patch(function)
-        return patched[function.__module__]
+            patched.add(function.__module__)
+            patch(function)
+        return SimpleNamespace(restore=lambda: None)
 
-    def launch_afresh(self, *args, **kwargs):
-        patched.clear()
-        return launch(self, *args, **kwargs)
+    def remembered(dtype):
+        if dtype.scalar.name not in numpy_dtypes:
+            numpy_dtypes[dtype.scalar.name] = numpy_dtype(dtype)
+        return numpy_dtypes[dtype.scalar.name]
 
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+    interpreter._patch_lang, interpreter._get_np_dtype = patch_for_good, remembered
+    # It repeats integer arithmetic in 64 bits, for an assertion that only a debug build makes.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def keep_comparisons_boolean(interpreter):
