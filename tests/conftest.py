@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from typing import NamedTuple
@@ -8,6 +9,14 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+    # Inductor would build and load a program for each of the CPU's sets of vector instructions.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
+# Test processes run side by side. Each would start a thread and a compiler for every core.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+torch.set_num_threads(1)
+os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # It makes each build slower.
+gc.set_threshold(20_000)  # Imports and compilers make objects by the million.
 
 
 class Place(NamedTuple):
@@ -52,6 +61,10 @@ def tiling(request):
 def pytest_addoption(parser):
     parser.addoption("--card", choices=["a100", "rtx4090"], help="use this card's matmul tiling")
     parser.addoption("--download", action="store_true", help="run the manual on the real models")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Later collections need not walk all that was imported.
 
 
 def pytest_collection_modifyitems(items):
