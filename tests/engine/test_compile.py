@@ -1,4 +1,7 @@
-"""Every public loss under `torch.compile(fullgraph=True)`, and the operators behind them."""
+"""Every public loss under `torch.compile(fullgraph=True)`, and the operators behind them.
+
+The operators hide the backend from the compiler. So tests of tracing alone use the default one.
+"""
 
 from types import SimpleNamespace
 
@@ -8,7 +11,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tokenloss as tl
-from reference import interpreted, make
+from reference import HERE, interpreted, make
+from schedules import forcing
 from tokenloss._measure import peak_bytes
 
 EVERYTHING = {"z_loss": 0.01, "label_smoothing": 0.1, "temperature": 0.7, "shift": True}
@@ -60,7 +64,7 @@ LOSSES = {
 }
 
 
-def step(loss, backend, **options):
+def step(loss, backend="auto", **options):
     def function(hidden, weight, target, teacher):
         if weight is None:
             logits = tl.dense(hidden, backend=backend)
@@ -100,16 +104,29 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.parametrize("source", ["linear", "dense"])
-def test_equal_to_eager_and_a_new_token_count_recompiles_once(place, name, source):
-    if place == ("cpu", "triton") or (place == ("cuda", "torch")):
-        pytest.skip("the operators hide the backend; each device runs its default")
-    counter = CompileCounterWithBackend("inductor" if place.device == "cuda" else "aot_eager")
-    function = step(LOSSES[name], place.backend)
+# The other losses ask the engine for nothing that these do not.
+ON_EXISTING_LOGITS = (
+    "cross_entropy",
+    "every option",
+    "logprobs",
+    "token_stats",
+    "ppo",
+    "soft",
+    "jsd",
+    "top_k",
+)
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [*(("linear", x) for x in LOSSES), *(("dense", x) for x in ON_EXISTING_LOGITS)],
+)
+def test_equal_to_eager_and_a_new_token_count_recompiles_once(name, source):
+    counter = CompileCounterWithBackend("inductor" if HERE.device == "cuda" else "aot_eager")
+    function = step(LOSSES[name])
     compiled = torch.compile(function, backend=counter, fullgraph=True)
     for length in (7, 9, 12):
-        args = arguments(place, source, (3, length))
+        args = arguments(HERE, source, (3, length))
         assert_same(results(compiled, args), results(function, args))
     assert counter.frame_count == 2
 
@@ -117,25 +134,27 @@ def test_equal_to_eager_and_a_new_token_count_recompiles_once(place, name, sourc
 @pytest.mark.parametrize("name", ["cross_entropy", "logprobs", "jsd"])
 @pytest.mark.parametrize("frozen", [(), ("weight",)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_sixteen_bits_under_every_schedule(place, schedule, name, frozen, dtype):
+@pytest.mark.parametrize("schedules", [("keep", "stream"), ("recompute",)], ids=" and ".join)
+def test_sixteen_bits_under_every_schedule(place, schedules, name, frozen, dtype):
+    """Schedules that keep as much share one graph."""
     if name == "jsd" and (frozen or dtype == torch.float16):
         pytest.skip("adds no new path")
     if place == ("cpu", "triton") and (frozen or dtype == torch.float16):
         pytest.skip("slow in the interpreter")
     function = step(LOSSES[name], place.backend)
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
     args = arguments(place, dtype=dtype, frozen=frozen)
-    found = results(torch.compile(function, backend="aot_eager", fullgraph=True), args)
-    for ours, eager in zip(found, results(function, args), strict=True):
-        assert (ours - eager).norm() <= 2 * torch.finfo(dtype).eps * eager.norm()
+    for schedule in schedules:
+        with forcing(schedule):
+            for ours, eager in zip(results(compiled, args), results(function, args), strict=True):
+                assert (ours - eager).norm() <= 2 * torch.finfo(dtype).eps * eager.norm()
 
 
 @pytest.mark.parametrize("name", ["every option", "logprobs"])
-def test_inductor(place, name):
-    function = step(
-        LOSSES[name], place.backend, memory_budget="1MiB" if name != "logprobs" else None
-    )
+def test_inductor(name):
+    function = step(LOSSES[name], memory_budget="1MiB" if name != "logprobs" else None)
     compiled = torch.compile(function, fullgraph=True, dynamic=True)
-    args = arguments(place)
+    args = arguments(HERE)
     assert_same(results(compiled, args), results(function, args))
     with torch.no_grad():
         torch.testing.assert_close(compiled(*args), function(*args))
@@ -206,41 +225,41 @@ def test_opcheck(place, name, monkeypatch):
 
 
 @pytest.mark.parametrize("source", ["linear", "dense"])
-def test_logits_survive_a_graph_break(place, source):
+def test_logits_survive_a_graph_break(source):
     def interrupted(logits, target, _):
         logits = logits[:, 1:]
         torch._dynamo.graph_break()
         return tl.cross_entropy(logits, target[:, 1:])
 
-    function, args = step(interrupted, place.backend), arguments(place, source, (2, 3))
+    function, args = step(interrupted), arguments(HERE, source, (2, 3))
     assert_same(
         results(torch.compile(function, backend="aot_eager"), args), results(function, args)
     )
 
 
-def test_an_objective_may_break_the_graph(place):
+def test_an_objective_may_break_the_graph():
     def objective(stats):
         torch._dynamo.graph_break()
         return stats.logprob.exp()
 
-    function = step(lambda z, y, _: tl.token_loss(z, y, objective)[0], place.backend)
-    args = arguments(place, tokens=(2, 3))
+    function = step(lambda z, y, _: tl.token_loss(z, y, objective)[0])
+    args = arguments(HERE, tokens=(2, 3))
     assert_same(
         results(torch.compile(function, backend="aot_eager"), args), results(function, args)
     )
 
 
 @pytest.mark.parametrize("option", ["temperature", "normalizer", "kl_coef", "entropy_coef", "clip"])
-def test_a_changing_number_recompiles_once(place, option):
+def test_a_changing_number_recompiles_once(option):
     def function(hidden, weight, target, number):
-        logits = tl.linear(hidden, weight, backend=place.backend)
+        logits = tl.linear(hidden, weight)
         options = {option: (0.2, number) if option == "clip" else number}
         old = noise(target) - 5
         return tl.policy_loss(
             logits, target, old, old_logprobs=old, ref_logprobs=old, **options
         ).loss
 
-    counter, args = CompileCounterWithBackend("aot_eager"), arguments(place, tokens=(1, 2))[:3]
+    counter, args = CompileCounterWithBackend("aot_eager"), arguments(HERE, tokens=(1, 2))[:3]
     compiled = torch.compile(function, backend=counter, fullgraph=True)
     for number in (0.5, 0.7, 1.3, 2.5, 3.1):
         assert_same(results(compiled, (*args, number)), results(function, (*args, number)))
