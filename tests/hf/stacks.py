@@ -9,13 +9,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 from unittest import mock
 
-import accelerate
-import peft
+import pytest
 import torch
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from hf.models import build
+
+accelerate, peft = pytest.importorskip("accelerate"), pytest.importorskip("peft")
 
 LEARNING_RATE = 0.1
 

@@ -1,4 +1,4 @@
-"""Two ranks on the CPU, each with batches of its own, against the stock model in the same stack.
+"""Two ranks on the CPU, each with batches of its own, against the stock model on all those batches.
 
 A case is named stack/variant/way. To run some of them, give shell patterns:
 
@@ -20,22 +20,21 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from hf.models import assert_same, batch, build, errors, movement_error, step
+from hf.stacks import STACKS, Training, make, train_with_trl
 from ranks import launch
 from tokenloss import hf
 
 
 def test_pytorchs_stacks():
-    pytest.importorskip("peft")
     launch(run_cases, 2, "ddp*", "fsdp*", "other/*")
 
 
 def test_accelerates_fsdp2():
-    pytest.importorskip("peft")
     launch(run_cases, 2, "accelerate*")
 
 
 def test_deepspeed():
-    pytest.importorskip("peft")
     pytest.importorskip("deepspeed")
     pytest.importorskip("trl")
     launch(run_cases, 2, "zero*", "trl/*")
@@ -68,7 +67,6 @@ PASSES = True, True, False, True
 
 def train(training, loss_function, ranks):
     """The loss, the logits and the gradients of each pass, on the batches of the given ranks."""
-    from hf.models import batch
 
     results = []
     for index, trains in enumerate(PASSES):
@@ -89,14 +87,12 @@ def train(training, loss_function, ranks):
 @functools.cache
 def unwrapped(variant, way):
     """The float32 result of one process that takes the batches of both ranks."""
-    from hf.stacks import Training, make
 
     return train(Training(make(variant)), WAYS[way].loss, ranks=(0, 1))
 
 
 def worst_errors(results, expected):
     """The largest relative errors of a loss and of a gradient, over all passes."""
-    from hf.models import errors
 
     losses, gradients = [], []
     for x, y in zip(results, expected, strict=True):
@@ -113,11 +109,12 @@ def assert_close(results, expected, loss_bound=1e-5, grad_bound=1e-4):
 
 
 def compare(stack, variant, way):
-    from hf.stacks import make
 
     options, loss_function = WAYS[way]
     ranks = [dist.get_rank()]
-    stock = train(stack.wrap(make(variant)), loss_function, ranks)
+    # In float32, the stock model in a stack says no more than the one in a single process.
+    if stack.bfloat16 or not stack.fused:
+        stock = train(stack.wrap(make(variant)), loss_function, ranks)
 
     model = make(variant)
     if not stack.enable_last:
@@ -138,7 +135,7 @@ def compare(stack, variant, way):
     if way == "labels":
         assert not any(x.has_logits for x in ours), "the logits were computed"
     # Always float32, except in Accelerate 1.15's bfloat16, whose root casts even the stock loss.
-    dtype = stock[0].loss.dtype
+    dtype = stock[0].loss.dtype if stack.bfloat16 else torch.float32
     assert {x.loss.dtype for x in ours} == {dtype}, [x.loss for x in ours]
     if dtype == torch.float32:
         assert any(x.loss != x.loss.bfloat16() for x in ours), "the loss was rounded on the way"
@@ -150,14 +147,11 @@ def compare(stack, variant, way):
         assert stock_error < 8 * eps, f"a stock gradient is off by {stock_error:.1e}"
         assert_close(ours, exact, eps, 1.5 * stock_error)
     else:
-        assert_close(stock, exact)  # or else the gradients were not read rightly from the stack
-        assert_close(ours, stock)
+        assert_close(ours, exact)
 
 
 def verify_leaves_the_gradients():
     from torch.distributed.fsdp import fully_shard
-
-    from hf.models import batch, build, step
 
     ddp = functools.partial(torch.nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True)
     for wrap in ddp, fully_shard:
@@ -176,8 +170,6 @@ def a_split_head_is_not_fused():
     from torch.distributed.tensor import Replicate, init_device_mesh
     from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-    from hf.models import batch, build
-
     with pytest.raises(TypeError, match="group would"):
         hf.enable(build(), group=dist.group.WORLD)
 
@@ -189,8 +181,6 @@ def a_split_head_is_not_fused():
 
 
 def trl_under_zero3(kind, variant):
-    from hf.models import movement_error
-    from hf.stacks import train_with_trl
 
     enabled = []
 
@@ -211,8 +201,6 @@ def trl_under_fsdp2():
     from torch.distributed.fsdp import fully_shard
     from trl.trainer.utils import add_fused_lm_head
 
-    from hf.models import assert_same, batch, build, step
-
     models = hf.enable(build(num_hidden_layers=1), strict=True), build(num_hidden_layers=1)
     results = []
     for model in models:
@@ -225,7 +213,6 @@ def trl_under_fsdp2():
 
 
 def cases():
-    from hf.stacks import STACKS
 
     for name, stack in STACKS.items():
         for variant in stack.variants:
