@@ -1,16 +1,18 @@
 """Compiles, for a card that is not here, every kernel that a range of calls would launch.
 
     python tests/backends/build_kernels.py sm_90
-    python tests/backends/build_kernels.py sm_86 _matmul  # only the kernels that are named
+    python tests/backends/build_kernels.py sm_86 --only _matmul
+    python tests/backends/build_kernels.py sm_90 --once _scale _select  # their first variants
 
 The library runs on CPU tensors with a stand-in driver, so each kernel is built with the very
 arguments and alignment hints of a real call. Nothing is launched. Prints one line of JSON for each.
 """
 
+import argparse
+import gc
 import json
 import re
 import subprocess
-import sys
 import tempfile
 from types import SimpleNamespace
 from unittest import mock
@@ -35,7 +37,7 @@ CARDS = {
 }
 
 
-def build(card, calls, names=()):
+def build(card, calls, only=(), once=()):
     """The kernels that `calls()` would launch on `card`."""
     target, shared, generation = CARDS[card]
     triton.runtime.driver.set_active(
@@ -51,7 +53,9 @@ def build(card, calls, names=()):
 
     def compile_only(self, *args, warmup, **kwargs):
         assert "enable_fp_fusion" in kwargs, f"{self} leaves its rounding to Triton's default"
-        if not names or self.__name__ in names:
+        name = self.__name__
+        is_repeat = name in once and any(x.name == name for x in built.values())
+        if not is_repeat and (not only or name in only):
             kernel = run(self, *args, warmup=True, **kwargs)
             built[kernel.hash] = kernel
 
@@ -159,6 +163,12 @@ def spilled_bytes(kernel):
 
 
 if __name__ == "__main__":
-    for kernel in build(sys.argv[1], every_kernel, sys.argv[2:]):
-        sizes = {"shared": kernel.metadata.shared, "limit": CARDS[sys.argv[1]][1]}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("card", choices=CARDS)
+    parser.add_argument("--only", nargs="*", default=())
+    parser.add_argument("--once", nargs="*", default=())
+    given = parser.parse_args()
+    gc.freeze()
+    for kernel in build(given.card, every_kernel, given.only, given.once):
+        sizes = {"shared": kernel.metadata.shared, "limit": CARDS[given.card][1]}
         print(json.dumps({"name": kernel.name, "spilled": spilled_bytes(kernel), **sizes}))

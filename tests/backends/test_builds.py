@@ -7,6 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a card adds nothing to these")
 
 ROW_KERNELS = {
     "_select",
@@ -35,10 +38,10 @@ FUSED_KERNELS = {"_matmul", "_stage", "_guard", "_combine", "_fix_target_grad"}
 INT8_KERNELS = {"_moments", "_balance", "_quantize", "_refine"}
 
 
-def build(card, *names):
+def build(card, *flags):
     pytest.importorskip("triton", minversion="3.6")
     settings = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
-    command = [sys.executable, Path(__file__).with_name("build_kernels.py"), card, *names]
+    command = [sys.executable, Path(__file__).with_name("build_kernels.py"), card, *flags]
     printed = subprocess.check_output(command, env=os.environ | settings)
     kernels = [json.loads(line) for line in printed.splitlines()]
     assert not [kernel for kernel in kernels if kernel["shared"] > kernel["limit"]]
@@ -47,7 +50,9 @@ def build(card, *names):
 
 @pytest.mark.parametrize("card", ["sm_80", "sm_90", "sm_100", "gfx942"])
 def test_every_kernel_builds_and_fits(card):
-    kernels = build(card)
+    # These have the same variants on all NVIDIA cards, and the oldest has the least to offer them.
+    once = ROW_KERNELS | SPARSE_KERNELS if card in ("sm_90", "sm_100") else ()
+    kernels = build(card, "--once", *once)
     fused = FUSED_KERNELS | INT8_KERNELS | {"_read_once", "_catch_up"}
     fused = set() if card == "gfx942" else fused
     assert {kernel["name"] for kernel in kernels} == ROW_KERNELS | SPARSE_KERNELS | fused
@@ -57,7 +62,7 @@ def test_every_kernel_builds_and_fits(card):
 
 @pytest.mark.parametrize("card", ["sm_80", "sm_86", "sm_89", "sm_120"])
 def test_the_matmul_for_smaller_cards_fits_without_spills(card):
-    kernels = build(card, "_matmul")
+    kernels = build(card, "--only", "_matmul")
     # One head is wide enough for a large program. The others leave room for two programs.
     assert sum(2 * kernel["shared"] > kernel["limit"] for kernel in kernels) == 1 < len(kernels)
     # On sm_120, the variant with an adapter and every other option is a few registers short.
