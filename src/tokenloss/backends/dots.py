@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tokenloss.backends.protocol import precise
+from tokenloss.backends.rows import cut
 
 
 def pair_bytes(width: int, dtype: torch.dtype) -> int:
@@ -21,9 +22,7 @@ def dots(
     classes = ids.flatten().clamp(0, len(weight) - 1)
     rows = torch.arange(len(ids), device=ids.device) if rows is None else rows
     tokens = rows[:, None].expand(ids.shape).flatten()
-    step = max(room // pair_bytes(inputs.shape[1], dtype), 1)
-    for start in range(0, len(classes), step):
-        part = slice(start, start + step)
+    for part in cut(len(classes), max(room // pair_bytes(inputs.shape[1], dtype), 1)):
         products = inputs.index_select(0, tokens[part]).to(dtype).to(out.dtype)
         products *= weight.index_select(0, classes[part]).to(dtype)
         out.view(-1)[part] = products.sum(1)

@@ -131,7 +131,7 @@ class Strip(NamedTuple):
         if grads.logprob is not None:
             dlogps[:, 0] = grads.logprob
         if grads.id_logprobs is not None:
-            dlogps[:, 1:] = grads.id_logprobs.masked_fill(self.token_inputs.ids == -1, 0)
+            dlogps[:, 1:] = grads.id_logprobs.masked_fill(filled(self.token_inputs.ids) == -1, 0)
         dlogp_sum = dlogps.sum(1)
         if grads.logsumexp is not None:
             dlogp_sum -= grads.logsumexp

@@ -17,6 +17,7 @@ from tokenloss.backends.protocol import (
     TokenInputs,
     filled,
 )
+from tokenloss.backends.rows import cut
 
 STRIP, SEARCHED = 128, 8
 """Rows that are upcast at a time, and rows that are searched for their best classes at a time."""
@@ -86,8 +87,7 @@ def project(
     inputs, weight = quantized
     logits = block.values[:, : block.classes]
     left, u = inputs.integers.to(logits.dtype), None if head.u is None else head.u.to(logits.dtype)
-    for start in range(0, block.classes, STRIP):
-        classes = slice(start, min(start + STRIP, block.classes))
+    for classes in cut(block.classes, STRIP):
         part = torch.mm(left, weight.integers[classes].T.to(left.dtype), out=logits[:, classes])
         part.mul_(inputs.scales[:, None]).mul_(weight.scales[classes])
         part.add_(weight.terms[classes]).add_(inputs.terms[:, None])
@@ -95,8 +95,7 @@ def project(
             part.addmm_(u, filled(head.b)[classes].T.to(u.dtype))
 
     target = None if token_inputs.target is None else token_inputs.target - block.vocab_start
-    starts = range(0, len(logits), SEARCHED)
-    ids = torch.cat([_best(block, slice(x, x + SEARCHED), target) for x in starts])
+    ids = torch.cat([_best(block, rows, target) for rows in cut(len(logits), SEARCHED)])
     logits.scatter_(1, ids, _exact_products(head, ids))
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tokenloss.backends.formulas import through_softmax
 from tokenloss.backends.protocol import (
     Block,
     FormatName,
@@ -21,6 +22,7 @@ from tokenloss.backends.protocol import (
     filled,
     precise,
 )
+from tokenloss.backends.rows import cut
 
 GROUP = 32
 """The kernel keeps a running sum for every so many classes."""
@@ -53,9 +55,8 @@ def sparsify(block: Block, token_inputs: TokenInputs, out: Sparse) -> None:
     threshold = (others / spare).nan_to_num(torch.inf, torch.inf).amin(1, keepdim=True)
 
     chances = sizes.mul_(one / threshold.clamp(min=1e-30)).clamp_(max=one).ceil_()
-    points = (filled(token_inputs.uniform)[:, None] * one).int() + one * torch.arange(
-        count, device=masses.device
-    )
+    first = (filled(token_inputs.uniform)[:, None] * one).int()
+    points = first + one * torch.arange(count, device=masses.device)
     running = chances.int().cumsum(1, dtype=torch.int32)
     columns = torch.searchsorted(running, points.int(), right=True).clamp_(max=classes)
     out.columns.copy_(columns)
@@ -97,7 +98,7 @@ def sampled_products(
     factor, gain = dlse - dlogprob, head.scale / temperature
     if format == "exponentials":
         factor = factor * (-log_total).exp() * gain
-    entry = (dlse * logprob.exp() - dlogprob * logprob.expm1()) * gain
+    entry = through_softmax(logprob, dlogprob, dlogprob - dlse) * gain
     if head.softcap is not None:
         logit = (logprob + log_total + filled(stats.row_offset)) * temperature
         entry = entry * (1 - (logit / head.softcap).square()).clamp(min=0)
@@ -130,8 +131,7 @@ def _sum_lists(
     add: bool = False,
 ) -> None:
     """Empty slots name a spare row of zeros or, by class, fall in a spare list."""
-    for start in range(0, table.shape[1], STRIP):
-        strip = slice(start, start + STRIP)
+    for strip in cut(table.shape[1], STRIP):
         rows = F.pad(table[:, strip].to(precise(amounts.dtype)), (0, 0, 0, 1))
         sums = F.embedding_bag(names, rows, starts, mode="sum", per_sample_weights=amounts)
         sums = sums[: len(out)]

@@ -201,11 +201,10 @@ class TorchBackend(Multiplier):
         return max(self.room // (32 * max(matrix.shape[1], 1)), 1)
 
     def _strips(self, whole: Strip, is_paired: bool = False) -> Iterator[tuple[slice, Strip]]:
-        block, token_inputs, like = whole.block, whole.token_inputs, filled(whole.stats.row_offset)
+        block, token_inputs, stats = whole
+        whole = Strip(block, token_inputs._replace(live=_unless_all(token_inputs.live)), stats)
+        like = filled(stats.row_offset)
         entries = min(self.room // _entry_bytes(like.dtype, is_paired), _strip_entries(like))
-        whole = whole._replace(
-            token_inputs=token_inputs._replace(live=_unless_all(token_inputs.live))
-        )
         for rows in cut(len(like), self.strip_rows or max(entries // (block.classes + 1), 1)):
             yield rows, whole.part(rows)
 
