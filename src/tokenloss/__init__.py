@@ -21,7 +21,7 @@ from tokenloss.losses.top_k import TopK, top_k
 # Pickles name these classes here, so the modules that define them may move.
 Head.__module__ = CrossEntropyLoss.__module__ = __name__
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CrossEntropyLoss",
