@@ -229,9 +229,10 @@ def test_the_path_to_the_matmul_is_short(shape):
     calls, frames = shape
     assert frames <= 9
     assert calls["engine"] + calls["backends"] <= 175
+    assert calls.total() <= 325
 
 
-@pytest.mark.xfail(strict=True, reason="`linear` and its gradient take about 150 of the calls")
+@pytest.mark.xfail(strict=True, reason="making lazy logits and their gradient takes over 100 calls")
 def test_forward_and_backward_take_at_most_260_calls(shape):
     assert shape[0].total() <= 260
 

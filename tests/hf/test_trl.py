@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
-import tokenloss
 from hf.models import DEVICE, VOCAB, assert_same, batch, build, movement_error, our_warnings, step
 from tokenloss import hf
+from tokenloss.logits import describe_head
 
 trl = pytest.importorskip("trl")
 pytest.importorskip("datasets")
@@ -35,7 +35,7 @@ def heads(monkeypatch):
     monkeypatch.setattr(distillation, "ChunkedDivergenceFunction", ChunkedDivergenceFunction)
     found = []
     monkeypatch.setattr(
-        hf.trl_functions, "linear", lambda *x, **y: found.append(y) or tokenloss.linear(*x, **y)
+        hf.trl_functions, "describe_head", lambda *x, **y: found.append(y) or describe_head(*x, **y)
     )
     return found
 

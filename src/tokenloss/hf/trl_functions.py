@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloss.logits import Logits, linear
+from tokenloss.logits import describe_head, wrap
 from tokenloss.losses.divergence import js_divergence
 from tokenloss.losses.keywords import StatName
 from tokenloss.losses.statistics import token_stats
@@ -126,7 +126,8 @@ def _linear(
     softcap: float | None,
     vocab_size: int | None,
     options: dict[str, Any] | None,
-) -> Logits:
+) -> Any:
+    """A head for a loss to take at once."""
     if hasattr(weight, "ds_id"):
         from trl.trainer.utils import maybe_gather_lm_head_ctx
 
@@ -135,9 +136,9 @@ def _linear(
             weight, bias = weight.view_as(weight), None if bias is None else bias.view_as(bias)
     if not torch.is_autocast_enabled(hidden.device.type):
         weight = weight.to(hidden.dtype)  # TRL computes in the dtype of the hidden states.
-    return linear(
-        hidden, weight, bias, scale=scale, softcap=softcap, vocab_size=vocab_size, **options or {}
-    )
+    head = hidden, weight, bias, scale, softcap, vocab_size
+    source, settings = describe_head(*head, **options or {})
+    return wrap(source, settings._replace(is_frugal=True))  # TRL keeps no logits for backward.
 
 
 def _distinct_others(ids: Tensor, targets: Tensor) -> Tensor:
