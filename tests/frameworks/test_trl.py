@@ -13,6 +13,8 @@ from trl.experimental import gkd, gold
 from frameworks import tiny
 from frameworks.comparison import CLASSES, LENGTH, ROWS, assert_fused, measure, whole
 from frameworks.manual import block
+from tokenloss import Head
+from tokenloss.hf import trl_gold
 
 STEPS, TOKENS = 2, LENGTH // 2  # Sorting is slow, so the answers are short.
 
@@ -112,3 +114,17 @@ GOLD = {
 @pytest.mark.parametrize("name", GOLD)
 def test_gold(name, tmp_path):
     check(gold.GOLDTrainer, gold.GOLDConfig, tmp_path, **GOLD[name])
+
+
+def test_another_way_of_merging_is_not_taken_for_golds(monkeypatch):
+    def averaged(loss, probs, groups, token_ids):
+        return torch.stack([probs[group].mean(0) for group in groups])
+
+    loss, method = gold.gold_trainer.ULDLoss, "_merge_probabilities_with_alignment_groups"
+    monkeypatch.setattr(loss, method, averaged)
+    trl_gold.patch_if_imported()
+    head, hidden, groups = Head(4, 300, lazy=True), torch.randn(4, 4), [[0, 1, 2], [3]]
+    with pytest.warns(UserWarning, match="a new way of merging tokens"):
+        found = getattr(loss, method)(None, head(hidden).softmax(-1), groups, [5] * 4)
+    probs = (hidden @ head.weight.T).softmax(-1)
+    torch.testing.assert_close(found, averaged(None, probs, groups, None))

@@ -30,15 +30,16 @@ def patch_if_imported() -> None:
 def _merged(
     loss: Any, theirs: Callable[..., Tensor], probs: Any, groups: list, token_ids: Any = None
 ) -> Any:
-    """TRL's own code says which row and which factor, when it is run on just two classes."""
+    """TRL's own code says which row and which factor, when it is run on a few made-up classes."""
     if not (isinstance(probs, Logits) and groups and token_ids):
         return theirs(loss, probs, groups, token_ids)
 
-    def merge(chances: Tensor, column: Tensor) -> Tensor:
-        return theirs(loss, torch.stack([chances, column], 1), groups, [0] * len(probs))[:, 1]
+    def merge(chances: Tensor, *others: Tensor) -> Tensor:
+        return theirs(loss, torch.stack([chances, *others], 1), groups, [0] * len(probs))[:, 1:]
 
-    chances = probs.gather(1, torch.tensor(token_ids, device=probs.device)[:, None])[:, 0]
-    factors = merge(chances, torch.ones_like(chances))
     places = torch.arange(len(probs), dtype=torch.float64, device="cpu")
-    rows = merge(torch.ones_like(places), places).to(probs.device, torch.int64)
-    return probs[rows] * factors[:, None]
+    rows, squares = merge(torch.ones_like(places), places, places.square()).unbind(1)
+    if not torch.equal(rows.square(), squares):  # A later TRL may mix the rows of a group.
+        return theirs(loss, probs._real("a new way of merging tokens"), groups, token_ids)
+    chances = probs.gather(1, torch.tensor(token_ids, device=probs.device)[:, None])[:, 0]
+    return probs[rows.to(probs.device, torch.int64)] * merge(chances, torch.ones_like(chances))
