@@ -67,6 +67,10 @@ def pytest_collection_finish():
     gc.freeze()  # Later collections need not walk all that was imported.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports leaks at exit
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_GPU:
