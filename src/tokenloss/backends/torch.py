@@ -183,6 +183,10 @@ class TorchBackend(Multiplier):
     ) -> None:
         assert plus is None, "only a fused matmul leaves a remainder"
         live = _unless_all(live)
+        if factor is not None and factor.is_cpu and not factor.dim() and factor == 1:
+            factor = None  # Most losses get an upstream gradient of 1.
+        if out is values and factor is None and live is None:
+            return
         for rows in cut(len(out if places is None else places), self._rows_at_a_time(out)):
             part = values[rows if sources is None else sources[rows]]
             if factor is not None:
