@@ -23,5 +23,5 @@ for name in "memory_allocated", "memory_reserved", "max_memory_allocated", "max_
 _init_utils._check_module_states_for_sync_module_states = lambda states: None
 # verl would ask for "cpu:gloo,cpu:gloo", which PyTorch refuses.
 stock_init = torch.distributed.init_process_group
-torch.distributed.init_process_group = lambda backend, **options: stock_init("gloo", **options)
+torch.distributed.init_process_group = lambda backend, *args, **kw: stock_init("gloo", *args, **kw)
 set_platform(Cpu())
