@@ -9,11 +9,13 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import tokenloss
 from lazy import idioms
 from reference import HERE, make
 from tokenloss import _measure
+from tokenloss.engine import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore:tokenloss")
 on_a_cpu = pytest.mark.parametrize("device", ["cpu"])  # A failed assert would end a GPU's context.
@@ -342,3 +344,36 @@ def test_a_flag_must_be_a_bool(option):
         problem_on(
             source="dense" if option == "overwrite" else "linear", **{option: "false"}
         ).lazy()
+
+
+def test_a_running_average_holds_few_copies_of_the_weight():
+    stock, hidden = torch.nn.Linear(64, 300), torch.randn(4, 64)
+    averages = []
+    for head in stock, tokenloss.Head.from_linear(copy.deepcopy(stock), lazy=True):
+        optimizer, average, before = torch.optim.SGD(head.parameters(), lr=0.1), 0, copies()
+        for _ in range(8):
+            logits = head(hidden)
+            average = 0.9 * average + 0.1 * logits.detach().softmax(-1)
+            (logits.logsumexp(-1).sum() + (logits.softmax(-1) * average).sum()).backward()
+            optimizer.step()
+            assert copies() - before <= 2
+        averages.append(average.sum(0))
+    torch.testing.assert_close(*averages)
+
+
+def copies():
+    return sum(x.values is not None for x in fingerprint._copied)
+
+
+@pytest.mark.parametrize("where", ["inside", "afterwards"])
+def test_a_checkpoint_may_use_logits_that_fall_back(where):
+    def gradients(logits_of):
+        def loss(z):
+            return idioms.ce(z, problem.target) + (z.cumsum(1).mean() if where == "inside" else 0)
+
+        logits = logits_of(problem := problem_on())
+        value = checkpoint(loss, logits, use_reentrant=False)
+        logits.detach().tolist()
+        return with_gradients(value, problem.tensors.values())
+
+    torch.testing.assert_close(gradients(lambda x: x.lazy()), gradients(lambda x: x.full()))

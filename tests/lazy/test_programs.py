@@ -241,6 +241,16 @@ def test_compiled_programs(graphs, name):
     assert graphs
 
 
+def test_a_changing_exponent_is_compiled_only_a_few_times(graphs, monkeypatch):
+    monkeypatch.setattr(program, "_MOST_VARIANTS", 1)
+    head, hidden = tokenloss.Head(8, 50, lazy=True, strict=True), torch.randn(6, 8)
+    head, hidden = head.to(HERE.device), hidden.to(HERE.device)
+    with pytest.warns(UserWarning, match="keeps changing"):
+        found = [head(hidden).softmax(-1).pow(x).sum(-1) for x in (1.5, 1.25, 1.125)]
+    assert len(graphs) == 1
+    torch.testing.assert_close(found[2], (hidden @ head.weight.T).softmax(-1).pow(1.125).sum(-1))
+
+
 def test_a_program_that_cannot_be_compiled_runs_eagerly_and_says_so_once(graphs, monkeypatch):
     def broken(*_):
         raise OSError("no compiler")

@@ -12,13 +12,12 @@ from torch import Tensor
 
 from tokenloss import parallel
 from tokenloss.backends.protocol import LogitsSource, filled, precise
-from tokenloss.engine.device import is_capturing
 from tokenloss.lazy import gradient
 from tokenloss.lazy.nodes import Formula, Node, Operand, Step
 from tokenloss.lazy.positions import Classes, run
 from tokenloss.lazy.reading import operand_rows, operands_of
 from tokenloss.lazy.root import Root, select
-from tokenloss.lazy.values import Value, whole
+from tokenloss.lazy.values import Value, is_finite, whole
 from tokenloss.lazy.whole import with_true_values
 from tokenloss.torch_compat import recording
 
@@ -116,8 +115,8 @@ def _times_tokens(value: Value, other: Value, divides: bool, for_own_pass: bool)
     is_half = value.node.root.source.dtype == torch.float16
     if is_half and not (for_own_pass or torch.compiler.is_compiling()):
         return None
-    if not (for_own_pass or _is_finite(other.node.root.values.inputs, divides)):
-        return None
+    if not (for_own_pass or is_finite(other, torch.reciprocal if divides else None)):
+        return None  # The logits would be infinite, but a matmul would make them NaN.
     source = _operands(value)
     factor = operand_rows(other).to(source.inputs.device, precise(source.dtype))
     factor = factor.reciprocal() if divides else factor
@@ -129,13 +128,6 @@ def _times_tokens(value: Value, other: Value, divides: bool, for_own_pass: bool)
     u = None if u is None else u * factor
     dtype = torch.float32 if is_half else source.dtype
     return source._replace(inputs=source.inputs * factor, u=u, b=b, bias=None, dtype=dtype)
-
-
-def _is_finite(factor: Tensor, divides: bool) -> bool:
-    """An infinite factor gives infinite logits, but inside the matmul it would give NaN."""
-    if torch.compiler.is_compiling() or factor.is_meta or is_capturing(factor.device):
-        return True
-    return bool((factor.reciprocal() if divides else factor).isfinite().all())
 
 
 def _plus_bias(value: Value, other: Value) -> LogitsSource | None:

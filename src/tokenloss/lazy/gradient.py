@@ -145,7 +145,8 @@ def as_job(work: Work) -> Job:
     grad, args = filled(work.grad), [work.formula, work.name]
     if work.ids is not None:
         args.append(Operand(private_root(work.ids), run(len(grad)), None))
-    return Job(step(work.kernel, *args, classes=1, name="kernel"), grad.dtype, None, (grad,))
+    node = step(work.kernel, *args, classes=1, name="kernel")
+    return Job(node, grad.dtype, None, (grad,), is_raw=work.name in shared.RAW)
 
 
 # Forward: each function gives its result a place in the graph.

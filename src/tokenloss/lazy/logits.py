@@ -190,7 +190,8 @@ class Logits:
         """The real tensor, which `use` needs. For a piece, no other token is computed."""
         memory, place, known = self._memory, self._place(), self._known_real
         is_all = surely(math.prod(self.shape) == memory.size) and not self._has_few_classes()
-        if memory.real is not None or place is None or is_all or not self._is_piece():
+        stays_lazy = memory.is_replayed or (self._is_piece() and not is_all)
+        if memory.real is not None or place is None or not stays_lazy:
             return self._real_memory(use)
         if known is not None and (known[0], known[2]) == (memory.edits, version(known[1])):
             return known[1]

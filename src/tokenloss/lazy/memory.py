@@ -67,6 +67,7 @@ class Memory:
         edits: how many writes there have been.
         real: the real tensor, once something has needed it. It then stands for `value`.
         is_from_function: whether a custom `autograd.Function` computed it.
+        is_replayed: whether a checkpoint has used it. Its second run must find it lazy too.
     """
 
     def __init__(self, value: Value) -> None:
@@ -75,7 +76,7 @@ class Memory:
         self.size = math.prod(self.layout.shape)
         self.real: Tensor | None = None
         self.real_history: object = None
-        self.is_from_function = False
+        self.is_from_function = self.is_replayed = False
         # Between two classes of a token lie the tokens of the axes behind the class axis.
         self._inner = self.layout.strides[value.axis]
 

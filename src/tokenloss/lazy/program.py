@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import re
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,17 +17,20 @@ from tokenloss.lazy.nodes import Formula, Joined, Leaf, Node, Number, Operand, S
 from tokenloss.lazy.observer import Observer
 from tokenloss.lazy.pins import pinned
 from tokenloss.lazy.positions import run
-from tokenloss.lazy.root import existing, private_root
+from tokenloss.lazy.root import Root, existing, private_root
 from tokenloss.torch_compat import without_saved_tensor_hooks
 
 COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge", "sign", "sgn", "heaviside", "isclose"))
+_BLIND_TO_ROUNDING = ("isinf", "isneginf", "isposinf", "isfinite", "isnan")
 FEWEST_COMPILED = 2**22
 """Entries. For fewer, a compilation would never pay."""
 
 # These make tensors that no compiler can fuse away, and `sort` needs a large workspace.
 _WORKSPACE = {"sort": 12, "argsort": 12, "kthvalue": 12, "median": 12, "topk": 6, "kernel": 0}
 _KERNEL_TEMPORARIES = 18  # on the PyTorch backend
-_compiled: dict[str, dict[int | None, Callable[..., Any]]] = {}  # forward, and each gradient
+_MOST_VARIANTS = 8  # of a program, that differ only in a number such as an exponent or a bound
+# By family, by key, and by the input whose gradient it gives, if any.
+_compiled: dict[str, dict[str, dict[int | None, Callable[..., Any]]]] = {}
 _failed: set[str] = set()
 _numbering = itertools.count()
 
@@ -54,7 +58,8 @@ class Program:
     Attributes:
         inputs: the distinct leaves. `run` takes their raw rows, in this order.
         count: the number of tokens.
-        meets_pins: whether it compares rows with entries that were read from them.
+        raw: the heads whose logits it uses other than through a softmax. Its results may meet
+            numbers that were read from those heads, so their rows must not be rounded.
     """
 
     def __init__(self, node: Node, dtype: torch.dtype, is_real: bool = False) -> None:
@@ -71,16 +76,18 @@ class Program:
         self.has_kernel = any(x.is_kernel for x in steps)
         self._workspace = sum(_WORKSPACE.get(x.name, 0) * x.inputs[0].classes for x in steps)
         is_exact = is_real or any(_may_meet_an_entry(x) for x in steps)
-        self.meets_pins = False
+        self.raw = [] if self.has_kernel else _raw_heads(node, steps)
         is_exact = is_exact and not torch.compiler.is_compiling()
         slots: dict[Node, _Slot] = {}
         for each in nodes:
             slot = self._add(each, slots)
             if is_exact and not isinstance(each, Operand) and each.pins and self.count:
-                self.meets_pins = not is_real
+                self.raw += [x.root for x in nodes if isinstance(x, Formula)]
                 table = each.pins.table(each.positions, each.classes)
                 slot = self._call(pinned, each.classes, slot, *map(self._table, table))
             slots[each] = slot
+        if is_real:  # They are rounded as they would be without tokenloss, if nothing can disagree.
+            self.raw = [root for root in self.raw if root.gave_raw]
         if slots[node].place != len(self._calls) - 1:  # The last call gives the result.
             self._calls.append((_same, (slots[node],), ()))
 
@@ -107,7 +114,7 @@ class Program:
         entries = self.count * max(self._widths)
         if not may_compile(device) or self.has_kernel or entries < FEWEST_COMPILED:
             return False
-        return len(self._calls) > 1 and self._key not in _failed
+        return len(self._calls) > 1 and self._family not in _failed
 
     def run(self, rows: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return _run(self._calls, self.dtype, rows, self._numbers)
@@ -134,7 +141,10 @@ class Program:
         by_token = [x for leaf, x in pairs if not is_whole(leaf)]
         if len(by_token[0]) < 2:  # A size of 1 would be compiled apart.
             return self.run(rows) if at is None else self.gradient(rows, at, grads)
-        functions = _compiled.setdefault(self._key, {})
+        variants = _compiled.setdefault(self._family, {})
+        if self._key not in variants and len(variants) >= _MOST_VARIANTS:
+            raise ValueError("a number in it keeps changing. Pass that number as a 0-d tensor.")
+        functions = variants.setdefault(self._key, {})
         if at not in functions:
             functions[at] = _compile(tuple(self._calls), self.dtype, at)
         upstream = [x if x is None else x.to(rows[0].device).contiguous().detach() for x in grads]
@@ -148,7 +158,7 @@ class Program:
             return functions[at](list(rows), self._numbers_there, upstream)
 
     def give_up_compiling(self, error: Exception, observer: Observer) -> None:
-        _failed.add(self._key)
+        _failed.add(self._family)
         observer.warn_once(
             "tokenloss could not compile the code that uses the logits, so it runs more slowly. It "
             f"is still fused. The cause was {type(error).__name__}: {str(error).splitlines()[0]}"
@@ -158,6 +168,11 @@ class Program:
     def _key(self) -> str:
         inputs = [(x.root.source.classes, x.root.row_dtype, x.root.device) for x in self.inputs]
         return repr((self._calls, inputs, self.dtype))
+
+    @functools.cached_property
+    def _family(self) -> str:
+        """The key without its floats."""
+        return re.sub(r"-?\d+(\.\d+)?e[-+]\d+|-?\d+\.\d+", "", self._key)
 
     def _add(self, node: Node, slots: dict[Node, _Slot]) -> _Slot:
         if isinstance(node, Formula):
@@ -238,6 +253,16 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
+
+
+def _raw_heads(result: Node, steps: list[Step]) -> list[Root]:
+    used = [x for each in steps if each.name not in _BLIND_TO_ROUNDING for x in each.inputs]
+    joined = [
+        x for each in (result, *used) if isinstance(each, Joined) for x in ordered(each, True)
+    ]
+    return [
+        x.root for x in (result, *used, *joined) if isinstance(x, Formula) and x.kind == "logits"
+    ]
 
 
 def _may_meet_an_entry(node: Step) -> bool:

@@ -33,6 +33,10 @@ class Root:
         is_output: whether a module returned these logits. Wrappers such as FSDP hook into those.
         shared: the statistics that have been computed, for each transform.
         children: heads that were made of some of this one's classes.
+        is_rounded: whether every result comes from the logits as they were kept, in 16 bits.
+        gave_raw: whether a logit, a logsumexp or the like has been read. The caller may subtract
+            one such number from another, so they must all be rounded, or none.
+        floors: for each transform, each token's largest logit that has been read.
     """
 
     def __init__(
@@ -47,6 +51,8 @@ class Root:
         self.port = Port() if any(self.needs_grad) else None
         self.tokens = math.prod(source.inputs.shape[:-1])
         self.is_output = self.has_loss = self.is_held = self.was_traced = False
+        self.is_rounded = self.gave_raw = False
+        self.floors: dict[Transform, Tensor] = {}
         self.shared: dict[Transform, Any] = {}
         self.pins: dict[tuple, Pins] = {}
         self.children: list[tuple[Any, Root]] = []
@@ -199,11 +205,20 @@ class Root:
         if habit is None or not habit.rereads or self.options.memory_budget is not None:
             return False
         most = _MOST_KEPT_ON_A_CPU if source.inputs.is_cpu else _MOST_KEPT
-        return self.tokens * source.classes * self.row_dtype.itemsize <= most
+        return self.tokens * source.classes * self.dtype_of(self._keeps_wide).itemsize <= most
+
+    @property
+    def _keeps_wide(self) -> bool:
+        return not self.is_rounded and (self.gave_raw or bool(self.shared))
+
+    def dtype_of(self, is_wide: bool) -> torch.dtype:
+        """Of rows. Wide ones are not rounded to 16 bits, unless other results have been."""
+        return precise(self.values.dtype) if is_wide and not self.is_rounded else self.row_dtype
 
     def keep(self) -> Tensor:
         if (kept := self.kept) is None:
-            kept = self._multiply(self.operands(), run(self.tokens))
+            self.is_rounded = not self._keeps_wide
+            kept = self._multiply(self.operands(), run(self.tokens), is_wide=True)
             self._kept = kept, version(kept)
         return kept
 
@@ -238,9 +253,7 @@ class Root:
 
     def _multiply(self, head: LogitsSource, positions: Positions, is_wide: bool = False) -> Tensor:
         shape = positions.count, head.classes if head.inputs.is_cpu else padded(head.classes)
-        out = head.inputs.new_empty(
-            shape, dtype=precise(head.dtype) if is_wide else self.row_dtype
-        )[:, : head.classes]
+        out = head.inputs.new_empty(shape, dtype=self.dtype_of(is_wide))[:, : head.classes]
         meter.charge(head.meter, positions.count, head.classes)
         if head.bias is not None:
             out.copy_(head.bias[: head.classes])

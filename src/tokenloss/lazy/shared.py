@@ -4,6 +4,7 @@ Only the tokens that are asked for are measured. If more are asked for later, as
 rows, the pass reads ahead. In backward, the readers' gradients are merged into one.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +26,9 @@ from tokenloss.lazy.positions import Positions, listed, run
 from tokenloss.lazy.root import Root, existing, select
 from tokenloss.lazy.strips import quietly
 from tokenloss.torch_compat import has_saved_tensor_hooks
+
+RAW = ("logit", "logsumexp", "mean_logit")
+"""The reads that would change if a number were added to all of a token's logits."""
 
 _DIFFERENTIABLE = ("logsumexp", "entropy", "mean_logit")
 
@@ -63,10 +67,12 @@ def read(request: Read, wants_gradient: bool) -> Tensor:
     root, transform = request.formula.root, request.formula.transform
     root.observer.was_read = True
     keeps = not has_saved_tensor_hooks()  # A checkpoint is there to free memory.
-    is_kept = request.name != "logit" and root.will_keep
+    is_kept = root.will_keep
     with quietly(root.device):
+        if is_kept:
+            root.keep()
         if request.name == "logit":
-            return _logits(root, request)
+            return _below_logsumexp(root, request.formula, _logits(root, request))
         if request.name in STATISTICS:
             root.usage.statistics.add(request.name)
         shared = root.shared.get(transform)
@@ -148,12 +154,22 @@ class SharedPass:
         def column(name: str) -> Tensor:
             return request.formula.positions.of(self._columns[name])[:, None]
 
+        floor = root.floors.get(request.formula.transform)
+        if request.name == "logsumexp" and floor is not None:
+            return column("logsumexp").maximum(request.formula.positions.of(floor)[:, None])
         if request.ids is None:
             return column(request.name).clone()
         if any(each.target is request.ids for each in self._passes):
             return column("known_logprob").clone()
         logprobs = (_logits(root, request) - column("logsumexp")).clamp_(max=0)
         return column("known_logprob").where(request.ids == column("known_id"), logprobs)
+
+    def logsumexps(self) -> Tensor | None:
+        """Each token's, or inf for a token that has not been measured."""
+        if self._is_done is False:
+            return None
+        found = self._columns["logsumexp"]
+        return found if self._is_done is True else found.where(self._is_done, math.inf)
 
     def release(self) -> None:
         """Frees the kept logits. A later backward runs on strips."""
@@ -362,6 +378,19 @@ def _logits(root: Root, request: Read) -> Tensor:
     scale, softcap, _ = formula.transform
     logits = kept[tokens, ids].to(precise(kept.dtype)) * scale
     return logits if softcap is None else torch.tanh(logits / softcap) * softcap
+
+
+def _below_logsumexp(root: Root, formula: Formula, logits: Tensor) -> Tensor:
+    """A dot product and a matmul round differently, but `logit - logsumexp` must not pass 0."""
+    positions, shared = formula.positions, root.shared.get(formula.transform)
+    if (floor := root.floors.get(formula.transform)) is None:
+        floor = root.floors[formula.transform] = logits.new_full((root.tokens,), -math.inf)
+    if shared is not None and (known := shared.logsumexps()) is not None:
+        ceiling = positions.of(known).maximum(positions.of(floor))[:, None]
+        logits = ceiling.where(logits > ceiling, logits)
+    if logits.numel():
+        floor.scatter_reduce_(0, positions.tensor(root.device), logits.amax(1), "amax")
+    return logits
 
 
 def _through_dots(root: Root, transform: Transform, reads: Sequence[Read], total: _Total) -> None:

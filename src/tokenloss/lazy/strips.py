@@ -43,6 +43,7 @@ class Job(NamedTuple):
     dtype: torch.dtype  # in which the program computes
     groups: Groups | None = None
     grads: Gradients = ()
+    is_raw: bool = False  # whether a kernel gives logits or their logsumexp, which may cancel
 
 
 @contextlib.contextmanager
@@ -61,6 +62,8 @@ def forward(job: Job, home: Root, real_dtype: torch.dtype | None = None) -> list
             runner = _Runner(Program(node, job.dtype, real_dtype is not None), home, False)
             if real_dtype is not None:
                 runner.keep_large_heads()
+            for root in runner.program.raw:
+                root.gave_raw = True
             for strip in _cut(run(runner.program.count), runner.rows, device, at_least_one=True):
                 found, where = runner.forward(strip), places.then(strip, device)
                 if real_dtype is not None:
@@ -88,16 +91,18 @@ def backward(root: Root, jobs: Sequence[tuple[Port, Job]], into: Tensor | None) 
         tasks = _tasks(root, jobs)
         root.usage.runs_program |= any(not x.runner.program.has_kernel for x in tasks)
         needed = _needed(tasks, root)
-        strip = min((task.runner.rows for task in tasks), default=1)
+        strip, is_wide = _strip_rows(tasks), any(root in x.runner.program.raw for x in tasks)
         # Kept logits become their own gradient, unless a program reads other tokens' rows too.
         reuses = root.kept is not None and needed.is_run and not any(x.looks_aside for x in tasks)
-        rows = strip if root.options.memory_budget is not None else _block_rows(root, strip)
+        rows = (
+            strip if root.options.memory_budget is not None else _block_rows(root, strip, is_wide)
+        )
         rows = max(needed.count, 1) if reuses else rows
         operands = root.operands()
         head = _HeadGradient(root, operands, into, math.ceil(needed.count / rows))
         strips = _Strips(tasks, needed, rows, strip, root.device)
         for block in _cut(needed, rows, root.device):
-            logits = root.rows(operands, block)
+            logits = root.rows(operands, block, is_wide)
             if root.kept is not None and block.is_run and not reuses:
                 logits = logits.clone()
             for at in range(0, block.count, strip):
@@ -115,11 +120,11 @@ def logits_gradient(root: Root, jobs: Sequence[tuple[Port, Job]]) -> Tensor:
     with quietly(device):
         tasks, operands = _tasks(root, jobs), root.operands()
         needed = _needed(tasks, root)
-        rows = min((task.runner.rows for task in tasks), default=1)
+        rows, is_wide = _strip_rows(tasks), any(root in x.runner.program.raw for x in tasks)
         strips = _Strips(tasks, needed, rows, rows, device)
         for strip in _cut(needed, rows, device):
             gradient = total.new_empty(strip.count, source.classes)
-            strips.write_next(root.rows(operands, strip), out=gradient)
+            strips.write_next(root.rows(operands, strip, is_wide), out=gradient)
             _put(total[:, : source.classes], strip, gradient)
     return total
 
@@ -185,16 +190,13 @@ class _Runner:
         rows: list[Tensor] = []
         for index, leaf in enumerate(inputs):
             twin = next(x for x in range(index + 1) if have_one_matrix(inputs[x], leaf))
-            # A rounded row could lie on the wrong side of an exact entry when they are compared.
-            is_wide = (
-                self.program.meets_pins and isinstance(leaf, Formula) and not leaf.root.has_kept
-            )
-            if at is not None and not is_wide and have_one_matrix(inputs[at], leaf):
+            if at is not None and have_one_matrix(inputs[at], leaf):
                 matrix = own
             elif twin < index:
                 matrix = rows[twin]
             else:
                 positions = run(1) if is_whole(leaf) else leaf.positions.then(strip, self.device)
+                is_wide = leaf.root in self.program.raw
                 matrix = leaf.root.rows(self._operands[leaf.root], positions, is_wide)
             matrix = matrix.view(leaf.shape) if is_whole(leaf) else matrix  # type: ignore[union-attr]
             rows.append(matrix.detach().to(self.device))
@@ -214,7 +216,7 @@ class _Task:
         leaf = runner.program.inputs[at]
         self.places, order = leaf.positions.tensor(live.device)[live].sort(stable=True)
         self.tokens, self.is_distinct = live[order], leaf.positions.is_distinct
-        self.is_whole = is_whole(leaf)
+        self.is_whole, self.is_raw = is_whole(leaf), job.is_raw or leaf.root in runner.program.raw
         others = (x for x in runner.program.inputs if x.root is leaf.root)
         self.looks_aside = any(not have_one_matrix(x, leaf) for x in others)
 
@@ -233,6 +235,7 @@ class _Strips:
         self, tasks: list[_Task], needed: Positions, block: int, strip: int, device: torch.device
     ) -> None:
         self._needed, self._strip, self._done = needed.tensor(device), strip, 0
+        self._may_cancel = _may_cancel(tasks)
         starts = [
             at + offset
             for at in range(0, needed.count, block)
@@ -251,6 +254,8 @@ class _Strips:
         work, count = self._work.pop(), len(logits)
         places = self._needed[self._done : self._done + count]
         self._done += count
+        if self._may_cancel:  # Each gradient has the dtype of its input.
+            logits = logits.to(precise(logits.dtype))
         # A few gradients are added in the logits' own dtype, as they would be without tokenloss.
         dtype = logits.dtype if len(work) <= _ROUNDED_SUMS else precise(logits.dtype)
         terms: list[Tensor] = []  # The last two are added straight into `out`.
@@ -359,9 +364,19 @@ def _needed(tasks: list[_Task], root: Root) -> Positions:
     return run(root.tokens) if is_most else listed(places, is_distinct=True)
 
 
-def _block_rows(root: Root, strip: int) -> int:
+def _may_cancel(tasks: list[_Task]) -> bool:
+    """As the gradients of `gather` and `logsumexp` do for a confident token."""
+    return sum(task.is_raw for task in tasks) > 1
+
+
+def _strip_rows(tasks: list[_Task]) -> int:
+    rows = min((task.runner.rows for task in tasks), default=1)
+    return max(rows // 2, 1) if _may_cancel(tasks) else rows
+
+
+def _block_rows(root: Root, strip: int, is_wide: bool) -> int:
     room = _BLOCK if root.device.type == "cuda" else _ROOM_ON_A_CPU
-    return max(room // (root.values.classes * root.row_dtype.itemsize * strip), 1) * strip
+    return max(room // (root.values.classes * root.dtype_of(is_wide).itemsize * strip), 1) * strip
 
 
 def _fixed_bytes(root: Root, with_gradient: bool) -> int:

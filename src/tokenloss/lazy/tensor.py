@@ -90,6 +90,8 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
             if self._root.is_output or not self._is_traceable:
                 _break_graph()
             return
+        if torch_compat.has_saved_tensor_hooks() and torch_compat.checkpoint_depth():
+            self._memory.is_replayed = True
         if self._state() != self._known_state:
             self._adopt_history()
         if torch_compat.is_inside_autograd_function():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tokenloss.backends.protocol import traceable
+from tokenloss.engine.device import is_capturing
 from tokenloss.engine.spec import Options
 from tokenloss.lazy import gradient
 from tokenloss.lazy.nodes import Node, Operand, Step, detached, step, take
@@ -175,6 +176,14 @@ def recorded(
     rows = tuple([x.rows if isinstance(x, Value) else x for x in args])
     named = {key: x.rows if isinstance(x, Value) else x for key, x in kwargs.items()}
     return combined(values, Step(name, function, rows, named, run(values[0].count), classes))
+
+
+def is_finite(operand: Value, change: Callable[[Tensor], Tensor] | None = None) -> bool:
+    """Whether a real operand is, after any `change`. True where the host cannot wait to know."""
+    tensor = operand.node.root.values.inputs
+    if torch.compiler.is_compiling() or tensor.is_meta or is_capturing(tensor.device):
+        return True
+    return bool((tensor if change is None else change(tensor)).isfinite().all())
 
 
 def _copy(tensor: Tensor) -> Tensor:

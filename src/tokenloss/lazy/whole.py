@@ -20,7 +20,10 @@ def evaluate_whole(job: Job, operands_of: Callable[[Leaf], LogitsSource]) -> tup
     """`operands_of` gives a leaf's operands, with the history that its gradient should take."""
     program, device = Program(job.node, job.dtype, is_real=True), leaves(job.node)[0].root.device
     with without_autocast(device):
-        results = program.run([_rows(x, operands_of(x)).to(device) for x in program.inputs])
+        wide = program.raw if len(program.inputs) > 1 else []
+        results = program.run(
+            [_rows(x, operands_of(x), x.root in wide).to(device) for x in program.inputs]
+        )
     if (groups := job.groups) is None:
         return results
     rows = results[0] if results[0].is_floating_point() else results[0].long()
@@ -70,14 +73,17 @@ def with_true_values(source: LogitsSource) -> LogitsSource:
     return checked._replace(**{field: new + (old - old.detach())})
 
 
-def _rows(leaf: Leaf, source: LogitsSource) -> Tensor:
+def _rows(leaf: Leaf, source: LogitsSource, is_wide: bool) -> Tensor:
     source = with_true_values(source)
     if isinstance(leaf, Operand) and leaf.shape is not None:
         return source.inputs.reshape(leaf.shape)
     u = None if source.u is None else select(source.u, leaf.positions)
     source = source._replace(inputs=select(source.inputs, leaf.positions), u=u)
     source = source._replace(scale=1.0, softcap=None)
-    if source.bias is None or leaf.root.row_dtype == source.dtype:
+    if source.weight is not None and (dtype := leaf.root.dtype_of(is_wide)) != leaf.root.row_dtype:
+        operands = [x if x is None else x.to(source.dtype) for x in source.leaves]
+        source = LogitsSource(*operands, *source[len(operands) :])._replace(dtype=dtype)  # type: ignore[arg-type]
+    if source.bias is None or leaf.root.row_dtype.itemsize <= source.dtype.itemsize:
         rows = materialize(source)
     else:
         rows = materialize(source._replace(bias=None)) + source.bias[: source.classes].float()

@@ -7,7 +7,7 @@ import torch
 
 from tokenloss.lazy.nodes import Formula, Kind, Operand, Step
 from tokenloss.lazy.rules import Call, general_rule, rule
-from tokenloss.lazy.values import Value
+from tokenloss.lazy.values import Value, is_finite
 
 
 @general_rule("mul")
@@ -97,10 +97,10 @@ def _scaled(value: Value, function: Any, number: float) -> Value | None:
 
 
 def _normalized(value: Value, kind: Kind, dim: Any, dtype: Any) -> Value | None:
-    value = without_shift(value)[0]
+    value, shift, _ = without_shift(value)
     if not is_formula(value, "logits", "logprobs") or type(dim) is not int:
         return None
-    if not value.is_class_axis(dim):
+    if not value.is_class_axis(dim) or not (shift is None or is_finite(shift)):
         return None
     # Autocast may widen the result.
     return _with(value, kind=kind)._replace(dtype=value.probe().softmax(1, dtype=dtype).dtype)

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokenloss.engine.fingerprint import watch_of
 from tokenloss.lazy.folding import folded
-from tokenloss.lazy.nodes import Number
+from tokenloss.lazy.nodes import Formula, Number, ordered
 from tokenloss.lazy.positions import broadcast
 from tokenloss.lazy.program import COMPARISONS
 from tokenloss.lazy.rules import POINTWISE, Call, general_rule
 from tokenloss.lazy.values import Value, lifted, recorded
+
+_MOST_HEADS = 32  # calls of a head that one token's row may be made from
 
 # These take a 0-d tensor wherever they take a number.
 _ARITHMETIC = frozenset(("add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge"))
@@ -41,7 +44,7 @@ def pointwise(
 ) -> Value | None:
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, (Value, Tensor))]
     like = broadcast_like(tensors)
-    if like is None:
+    if like is None or _outgrows_the_logits([x for x in tensors if isinstance(x, Value)]):
         return None
 
     def probe(x: Any) -> Any:
@@ -69,6 +72,16 @@ def pointwise(
     kwargs = {key: operand(x) if isinstance(x, (Value, Tensor)) else x for key, x in kwargs.items()}
     value = recorded(name, function, args, kwargs, like.classes)
     return value._replace(device=like.device, home=like.home).typed(result.dtype)
+
+
+def _outgrows_the_logits(values: list[Value]) -> bool:
+    """A running average would hold every step's copy of the weight, and repeat every matmul."""
+    if torch.compiler.is_compiling() or all(x.home is values[0].home for x in values):
+        return False
+    heads = {x.root for value in values for x in ordered(value.node) if isinstance(x, Formula)}
+    watches = [watch_of(root.source) for root in heads]
+    steps = {x.made_after for x in watches if x is not None and x.is_copy}
+    return len(heads) > _MOST_HEADS or len(steps) > 1
 
 
 def broadcast_like(tensors: list[Any]) -> Value | None:

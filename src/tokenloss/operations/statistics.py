@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tokenloss.backends.protocol import precise
 from tokenloss.checks import can_read
-from tokenloss.lazy import reading
+from tokenloss.lazy import reading, shared
 from tokenloss.lazy.nodes import Formula, Operand
 from tokenloss.lazy.positions import grid
 from tokenloss.lazy.rules import Call, call_of, general_rule, rule
@@ -24,8 +24,16 @@ from tokenloss.operations.formulas import is_formula, without_shift
 
 def statistic(value: Value, name: str, ids: Tensor | None = None) -> Tensor:
     """A statistic of the logits behind a formula, or their "logit" or "logprob" at `ids`."""
-    if value.node.root.can_share:
-        return reading.read(value, name, ids, _kernel)
+    root = value.node.root
+    if root.can_share:
+        found = reading.read(value, name, ids, _kernel)
+    else:
+        found = _by_own_pass(value, name, ids)
+    root.gave_raw = root.gave_raw or name in shared.RAW
+    return found
+
+
+def _by_own_pass(value: Value, name: str, ids: Tensor | None) -> Tensor:
     with torch.set_grad_enabled(value.is_tracked and name != "argmax"):
         ids = None if ids is None else ids.view(*value.tokens, ids.shape[1])
         found = _kernel(reading.described(value), name, ids)
