@@ -28,7 +28,9 @@ def plan_for(
         torch.empty(rows, width, dtype=dtype, device="meta") for rows in (tokens, classes)
     )
     target = torch.empty(tokens, dtype=torch.int64, device="meta")
+    is_frugal = options.pop("is_frugal", False)
     spec = Tokens(tokenloss.linear(hidden, weight, **options), target).spec(("logprob",))
+    spec = spec._replace(options=spec.options._replace(is_frugal=is_frugal))
     mean = Reduction(WeightedSum(("logprob",)), (-1.0,), None) if scalar else None
     return plan.plan_for(spec, needs_grad, mean, "eager").chunking(spec, tokens, tokens)
 
@@ -51,6 +53,13 @@ def plan_for(
 )
 def test_the_schedule(options, schedule):
     assert plan_for(8192, **options).schedule == schedule
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("tokens", [512, 2048, 8192])
+def test_a_call_in_place_of_trls_holds_little(tokens, frozen):
+    found = plan_for(tokens, 1024, 151_936, scalar=False, frozen=frozen, is_frugal=True)
+    assert found.held <= 0.3 * GIB
 
 
 def test_a_scalar_loss_streams_in_four_chunks_that_need_no_fp32_sum():
