@@ -186,12 +186,15 @@ def test_no_token():
     assert not any(x.any() for x in found.values())
 
 
-def test_tokens_that_get_no_gradient_leave_no_trace():
-    problem = make(HERE)
-    keep, hidden = idioms.some(problem.target), problem.tensors["hidden"]
-    dirty = problem.replace(hidden=hidden.where(keep[..., None], torch.nan))
-    results = (run(lambda z: z.sin().sum(-1)[keep], x) for x in (dirty, problem))
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+@pytest.mark.parametrize("every", [2, 16], ids=["half", "a few"])
+def test_tokens_that_get_no_gradient_leave_no_trace(every):
+    """Each problem has its own head, whose second step keeps the logits."""
+    clean, dirty = (make(HERE, tokens=(32,)) for _ in range(2))
+    keep = torch.arange(32, device=HERE.device) % every > 0
+    dirty.tensors["hidden"].detach()[~keep] = torch.nan
+    for _ in range(2):
+        results = (run(lambda z: z.sin().sum(-1)[keep], x) for x in (dirty, clean))
+        torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @pytest.fixture

@@ -99,7 +99,8 @@ def backward(root: Root, jobs: Sequence[tuple[Port, Job]], into: Tensor | None) 
         )
         rows = max(needed.count, 1) if reuses else rows
         operands = root.operands()
-        head = _HeadGradient(root, operands, into, math.ceil(needed.count / rows))
+        factors = operands if root.kept is None else _without_idle_tokens(operands, tasks)
+        head = _HeadGradient(root, factors, into, math.ceil(needed.count / rows))
         strips = _Strips(tasks, needed, rows, strip, root.device)
         for block in _cut(needed, rows, root.device):
             logits = root.rows(operands, block, is_wide)
@@ -362,6 +363,15 @@ def _needed(tasks: list[_Task], root: Root) -> Positions:
         root.kept is not None and 8 * len(places) > 7 * root.tokens
     )
     return run(root.tokens) if is_most else listed(places, is_distinct=True)
+
+
+def _without_idle_tokens(head: LogitsSource, tasks: list[_Task]) -> LogitsSource:
+    """Zeros for the tokens that get no gradient. One NaN would reach all of `dW`, even times 0."""
+    is_live = head.inputs.new_zeros(*head.inputs.shape[:-1], 1, dtype=torch.bool)
+    for task in tasks:
+        is_live.view(-1).index_fill_(0, task.places, True)
+    u = None if head.u is None else head.u.where(is_live, 0)
+    return head._replace(inputs=head.inputs.where(is_live, 0), u=u)
 
 
 def _may_cancel(tasks: list[_Task]) -> bool:
