@@ -1,20 +1,24 @@
 """Counts the matmuls that a head's logits cost in a step, so that a wasteful line can be seen."""
 
+import itertools
 import weakref
 from collections.abc import Callable
 
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tokenloss.checks import is_in_backward
 
-_meters: dict[int, "_Meter"] = {}
+_keys = itertools.count(1)
+_latest = WeakIdKeyDictionary()  # by head. Work on an earlier step's logits is not counted.
+_meters: "weakref.WeakValueDictionary[int, _Meter]" = weakref.WeakValueDictionary()
 
 
 class _Meter:
     """One step of one head. Sizes are entries of the logits."""
 
     def __init__(self) -> None:
-        self.size, self.awaits_gradient = 0, False
+        self.key, self.size, self.awaits_gradient = next(_keys), 0, False
         self._spent = 0
         self._unread: list[tuple[int, int, Callable[[], int]]] = []
 
@@ -36,16 +40,15 @@ def start_call(head: nn.Module, size: int, needs_gradient: bool) -> int:
 
     It starts a new step, unless an earlier call awaits its backward or a checkpoint repeats one.
     """
-    key = id(head)
-    if (meter := _meters.get(key)) is None:
-        weakref.finalize(head, _meters.pop, key, None)
-    elif is_in_backward():
-        return key
+    meter = _latest.get(head)
+    if meter is not None and is_in_backward():
+        return meter.key
     if meter is None or not meter.awaits_gradient:
-        meter = _meters[key] = _Meter()
+        meter = _latest[head] = _Meter()
+        _meters[meter.key] = meter
     meter.spent()  # so that the list of unread counts cannot grow
     meter.size, meter.awaits_gradient = meter.size + size, needs_gradient or meter.awaits_gradient
-    return key
+    return meter.key
 
 
 def charge(key: int, rows: int, classes: int, most_rows: Callable[[], int] | None = None) -> None:
@@ -63,5 +66,5 @@ def charge_gradient(key: int, rows: int, classes: int, matmuls: int) -> None:
 
 def matmuls_of(head: nn.Module) -> float | None:
     """Of the last step, in units of all its tokens times the whole head. None if none is known."""
-    meter = _meters.get(id(head))
+    meter = _latest.get(head)
     return meter.spent() / meter.size if meter is not None and meter.size else None

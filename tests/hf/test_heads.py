@@ -218,3 +218,37 @@ def test_the_heads_of_a_copy_belong_to_the_copy(clone):
         assert isinstance(head(HIDDEN[:, :16]), tokenloss.Logits)
     assert (hf.status(twin).fused, hf.status(model).fused) == (3, 0)
     assert b"tokenloss" not in pickle.dumps(hf.disable(twin))
+
+
+def test_a_model_that_shares_the_head_gets_no_estimate():
+    stock, other = small(), small()
+    other.lm_head = stock.lm_head
+    expected = step(stock, batch())
+    hf.enable(other, grad_samples=2)
+    assert_same(step(stock, batch()), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda head: torch.export.export(head, (HIDDEN,)).module()(2 * HIDDEN),
+        lambda head: torch.jit.trace(head, HIDDEN, check_trace=False)(2 * HIDDEN),
+        lambda head: torch.func.jacrev(head)(HIDDEN[0]),
+    ],
+    ids=["export", "trace", "jacrev"],
+)
+def test_other_tracers_get_real_logits(use):
+    model = small()
+    expected = use(model.lm_head)
+    torch.testing.assert_close(use(hf.enable(model, strict=True).lm_head), expected)
+
+
+@pytest.mark.filterwarnings("ignore:tokenloss")
+def test_a_hook_may_store_the_gradient_for_later():
+    found = []
+    for model in small(), hf.enable(small()):
+        output = model(**batch())
+        output.logits.register_hook(found.append)
+        output.loss.backward()
+    torch.testing.assert_close(found[1] * 1, found[0])

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.distributions import Categorical
 
 import tokenloss
 from reference import HERE
+from tokenloss.lazy import root
 
 pytestmark = pytest.mark.filterwarnings("ignore:tokenloss")
 
@@ -53,6 +55,46 @@ def test_a_confident_token_is_as_exact_as_without_tokenloss(name, budget):
         ours = results(lambda x: tokenloss.linear(x, weight, memory_budget=budget), hidden)
         for found, eager, right in zip(ours, stock, exact, strict=True):
             assert (found - right).norm() <= 1.5 * (eager - right).norm()
+
+
+OTHER_TERMS = {
+    "an entropy": lambda z, t: Categorical(logits=z).entropy().mean(),
+    "a program": lambda z, t: z.std(-1).mean(),
+    "a KL": lambda z, t: F.kl_div(z.log_softmax(-1), t.softmax(-1), reduction="sum"),
+    "a program of two heads": lambda z, t: z.softmax(-1).minimum(t.softmax(-1)).sum(),
+}
+
+
+@pytest.mark.parametrize("room", [2**20, 128 * 512 * 2], ids=["float32 fits", "16 bits fit"])
+@pytest.mark.parametrize("name", OTHER_TERMS)
+def test_what_a_head_keeps_changes_no_result(name, room, monkeypatch):
+    """PPO divides the new probabilities by old ones, which were computed without gradients."""
+    for limit in "_MOST_KEPT", "_MOST_KEPT_ON_A_CPU":
+        monkeypatch.setattr(root, limit, room)
+    hidden, weight, target = confident(torch.bfloat16, 13)
+    theirs, target, found = weight.flip(0), target.roll(1), []
+
+    def results():
+        z, t = (tokenloss.linear(hidden, x).float() for x in (weight.requires_grad_(), theirs))
+        return OTHER_TERMS[name](z, t), picked(z.log_softmax(-1), target)
+
+    with torch.no_grad():
+        _, old = results()
+    for _ in range(4):
+        term, new = results()
+        found.append((term, *torch.autograd.grad(term + new.sum(), weight)))
+        torch.testing.assert_close(new, old, rtol=0, atol=1e-4)
+    assert (found[3][1] - found[0][1]).float().norm() < 2e-2 * found[0][1].float().norm()
+
+
+def test_the_last_token_and_a_softmax_agree_with_the_statistics():
+    hidden, weight, target = confident(torch.bfloat16, 13)
+    z = tokenloss.linear(hidden.view(32, 4, -1), weight).float()
+    exact = (hidden.double() @ weight.double().T).log_softmax(-1).float()
+    last = picked(z[:, -1], target[3::4]) - z.logsumexp(-1)[:, -1]
+    torch.testing.assert_close(last, picked(exact, target)[3::4], rtol=0, atol=1e-5)
+    squares = z.softmax(-1).square().sum(-1).flatten()
+    torch.testing.assert_close(squares, exact.exp().square().sum(-1), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["gather first", "logsumexp first"])

@@ -35,3 +35,14 @@ def test_the_last_step_is_counted(name, is_frozen):
         with Meter() as counted:
             STEPS[name](head, hidden, target).backward()
         assert meter.matmuls_of(head) == counted.products / (64 * 8 * 300) > 0
+
+
+def test_reading_an_earlier_steps_logits_is_not_counted():
+    head, hidden = tokenloss.Head(8, 300, lazy=True), torch.randn(64, 8, requires_grad=True)
+    earlier = head(hidden)
+    for logits in earlier, head(hidden):
+        logits.sin().sum().backward()
+    F.cross_entropy(head(hidden), torch.arange(64)).backward()
+    counted = meter.matmuls_of(head)
+    earlier.cos().sum()
+    assert meter.matmuls_of(head) == counted

@@ -21,11 +21,18 @@ from tokenloss.lazy.logits import Logits
 from tokenloss.lazy.observer import Observer
 from tokenloss.lazy.trees import replace
 from tokenloss.outputs import for_caller, lazy_output
-from tokenloss.torch_compat import breaks_graph, checkpoint_depth, is_replica, may_break_graph
+from tokenloss.torch_compat import (
+    breaks_graph,
+    checkpoint_depth,
+    is_replica,
+    is_transformed,
+    may_break_graph,
+)
 
 OR_DISABLE = "tokenloss cannot save memory here, so you may call tokenloss.hf.disable(model)."
 NOT_PLAIN = "the head's weight is quantised or split over devices"
 _USE_LAZY = "tokenloss.hf.enable(model, lazy=True)"
+_EXACT = {"grad_samples": None, "precision": "exact"}
 
 
 class _Running(threading.local):
@@ -49,7 +56,7 @@ class Call(Observer):
         self.is_fusing = False  # whether they should give lazy logits
         self.size: int | None = None  # of the logits in bytes, once a head has made them
         self._checkpoints = checkpoint_depth()
-        self._is_running = self._is_counted = self._is_metered = False
+        self._is_running = self._is_counted = self._is_metered = self._is_direct = False
         self._counts = True
 
     def start(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -71,7 +78,7 @@ class Call(Observer):
         """For a head that is called outside its model."""
         self._break_graph_early()
         self._enter([projection])
-        self.is_fusing = True
+        self.is_fusing = self._is_direct = True
         # An adapter is part of its base layer's call, and a checkpoint repeats an earlier one.
         self._counts = not (projection.is_adapter or is_in_backward())
 
@@ -123,7 +130,7 @@ class Call(Observer):
 
     def _break_graph_early(self) -> None:
         """`finish` would break it too, but after the whole model was traced."""
-        if self.settings.lazy and torch.compiler.is_compiling() and may_break_graph():
+        if self.settings.lazy and torch.compiler.is_dynamo_compiling() and may_break_graph():
             _break_graph()
 
     def _enter(self, found: list[Projection]) -> None:
@@ -141,11 +148,21 @@ class Call(Observer):
         """The layer's result, or nothing if its own forward has to run."""
         layer = projection.layer
         options = {**getattr(layer, "linear_options", {}), **self.settings.options}
+        if self._is_direct:  # The caller may be another model that shares the head.
+            options |= {
+                x: getattr(layer, "linear_options", {}).get(x, y) for x, y in _EXACT.items()
+            }
         if fn is not None:  # The model runs a loss inside its own `Head`.
             self.was_read = True
             self._add_size(projection, size_of_logits(input, layer.out_features, input.dtype))
             return [Head.forward(layer, input, fn)]
         weight = layer.weight
+        if _is_traced(input, weight):
+            self.note("the model is exported, traced or transformed")
+            return []
+        if input.is_nested:
+            self.give_up("the hidden states are a nested tensor", OR_DISABLE)
+            return []
         if projection.is_split:
             group = options["group"] = tensor_parallel.group_of(weight)
             is_plain = group is not None and is_plain_weight(weight.to_local(), input)
@@ -224,6 +241,14 @@ def is_generating(settings: Settings) -> bool:
 
 def size_of_logits(hidden: Tensor, classes: int, dtype: torch.dtype) -> int:
     return math.prod(hidden.shape[:-1]) * classes * dtype.itemsize
+
+
+def _is_traced(*tensors: Tensor) -> bool:
+    """By a tool that records only plain PyTorch, unlike `torch.compile`."""
+    if torch.compiler.is_dynamo_compiling():  # Under it, torch 2.11 always claims to be exporting.
+        return False
+    is_recorded = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return is_recorded or any(map(is_transformed, tensors))
 
 
 @breaks_graph

@@ -47,6 +47,11 @@ class Method:
         model = self.model
         return inspect.signature(self.previous or getattr(type(model), self.name).__get__(model))
 
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` reads it."""
+        return getattr(type(self.model), self.name).__code__
+
     def __reduce__(self) -> tuple:
         return type(self), (self.model, self.previous)
 

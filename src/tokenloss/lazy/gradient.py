@@ -117,7 +117,8 @@ class Pending(Tensor):
         def real(pending: Pending) -> Tensor:
             if pending.compute is None or torch_compat.mutates(operator):
                 raise unavailable(packet.__name__)
-            return pending.compute(pending.parts).to(pending.device, pending.dtype)
+            with torch_compat.autograd_in_operator():
+                return pending.compute(pending.parts).to(pending.device, pending.dtype)
 
         args, kwargs = replace((args, kwargs), Pending, real)
         return operator(*args, **kwargs)

@@ -21,11 +21,12 @@ class Usage:
         terms: how many readers sent a gradient.
         needs_logits: whether backward needed more than one class's logprob and the logsumexp.
         runs_program: whether backward ran code that no kernel knows.
+        reads_wide, reads_rounded: whether anything read unrounded logits, and 16-bit ones.
     """
 
     def __init__(self, tokens: int) -> None:
         self.tokens, self.rows, self.terms, self.needs_logits = tokens, 0, 0, False
-        self.runs_program = False
+        self.runs_program = self.reads_wide = self.reads_rounded = False
         self.statistics: set[str] = set()
 
     @property

@@ -17,7 +17,7 @@ from tokenloss.lazy.nodes import Formula, Joined, Leaf, Node, Number, Operand, S
 from tokenloss.lazy.observer import Observer
 from tokenloss.lazy.pins import pinned
 from tokenloss.lazy.positions import run
-from tokenloss.lazy.root import Root, existing, private_root
+from tokenloss.lazy.root import existing, private_root
 from tokenloss.torch_compat import without_saved_tensor_hooks
 
 COMPARISONS = frozenset(("eq", "ne", "lt", "le", "gt", "ge", "sign", "sgn", "heaviside", "isclose"))
@@ -58,8 +58,9 @@ class Program:
     Attributes:
         inputs: the distinct leaves. `run` takes their raw rows, in this order.
         count: the number of tokens.
-        raw: the heads whose logits it uses other than through a softmax. Its results may meet
-            numbers that were read from those heads, so their rows must not be rounded.
+        rounds: whether it only compares the softmaxes of several heads. That is as exact with
+            16-bit rows as it is without tokenloss, and much faster.
+        is_wide: whether its rows must not be rounded, because its results may meet a statistic.
     """
 
     def __init__(self, node: Node, dtype: torch.dtype, is_real: bool = False) -> None:
@@ -76,18 +77,19 @@ class Program:
         self.has_kernel = any(x.is_kernel for x in steps)
         self._workspace = sum(_WORKSPACE.get(x.name, 0) * x.inputs[0].classes for x in steps)
         is_exact = is_real or any(_may_meet_an_entry(x) for x in steps)
-        self.raw = [] if self.has_kernel else _raw_heads(node, steps)
+        heads = [x.root for x in nodes if isinstance(x, Formula)]
+        self.rounds = not is_real and any([x is not heads[0] for x in heads])
+        self.rounds = self.rounds and (self.has_kernel or not _uses_logits(node, steps))
         is_exact = is_exact and not torch.compiler.is_compiling()
         slots: dict[Node, _Slot] = {}
         for each in nodes:
             slot = self._add(each, slots)
             if is_exact and not isinstance(each, Operand) and each.pins and self.count:
-                self.raw += [x.root for x in nodes if isinstance(x, Formula)]
+                self.rounds = False
                 table = each.pins.table(each.positions, each.classes)
                 slot = self._call(pinned, each.classes, slot, *map(self._table, table))
             slots[each] = slot
-        if is_real:  # They are rounded as they would be without tokenloss, if nothing can disagree.
-            self.raw = [root for root in self.raw if root.gave_raw]
+        self.is_wide = not (self.rounds or self.has_kernel)
         if slots[node].place != len(self._calls) - 1:  # The last call gives the result.
             self._calls.append((_same, (slots[node],), ()))
 
@@ -255,14 +257,11 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager:
     return contextlib.nullcontext()
 
 
-def _raw_heads(result: Node, steps: list[Step]) -> list[Root]:
-    used = [x for each in steps if each.name not in _BLIND_TO_ROUNDING for x in each.inputs]
-    joined = [
-        x for each in (result, *used) if isinstance(each, Joined) for x in ordered(each, True)
-    ]
-    return [
-        x.root for x in (result, *used, *joined) if isinstance(x, Formula) and x.kind == "logits"
-    ]
+def _uses_logits(result: Node, steps: list[Step]) -> bool:
+    """Whether any logits are used other than through a softmax."""
+    used = [result, *(x for y in steps if y.name not in _BLIND_TO_ROUNDING for x in y.inputs)]
+    used += [x for each in used if isinstance(each, Joined) for x in ordered(each, True)]
+    return any([isinstance(x, Formula) and x.kind == "logits" for x in used])
 
 
 def _may_meet_an_entry(node: Step) -> bool:

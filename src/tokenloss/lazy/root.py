@@ -33,9 +33,7 @@ class Root:
         is_output: whether a module returned these logits. Wrappers such as FSDP hook into those.
         shared: the statistics that have been computed, for each transform.
         children: heads that were made of some of this one's classes.
-        is_rounded: whether every result comes from the logits as they were kept, in 16 bits.
-        gave_raw: whether a logit, a logsumexp or the like has been read. The caller may subtract
-            one such number from another, so they must all be rounded, or none.
+        gave_raw: whether a logit, a logsumexp or the like has been read.
         floors: for each transform, each token's largest logit that has been read.
     """
 
@@ -51,7 +49,7 @@ class Root:
         self.port = Port() if any(self.needs_grad) else None
         self.tokens = math.prod(source.inputs.shape[:-1])
         self.is_output = self.has_loss = self.is_held = self.was_traced = False
-        self.is_rounded = self.gave_raw = False
+        self.gave_raw = False
         self.floors: dict[Transform, Tensor] = {}
         self.shared: dict[Transform, Any] = {}
         self.pins: dict[tuple, Pins] = {}
@@ -170,7 +168,7 @@ class Root:
         if torch.compiler.is_compiling():
             return
         self.has_loss = True
-        self.usage.rows += rows
+        self.usage.rows, self.usage.reads_wide = self.usage.rows + rows, True
         found = None if self._original is None else watch_of(self._original)
         if self._original is not None and found is not None and not found.has_changed():
             self._hold(self._original)
@@ -199,28 +197,35 @@ class Root:
     @property
     def will_keep(self) -> bool:
         """Whether all the logits are kept, or will be because the last step reread them."""
-        if self._kept is not None:
-            return True
-        source, habit = self.values, self.habit
-        if habit is None or not habit.rereads or self.options.memory_budget is not None:
-            return False
-        most = _MOST_KEPT_ON_A_CPU if source.inputs.is_cpu else _MOST_KEPT
-        return self.tokens * source.classes * self.dtype_of(self._keeps_wide).itemsize <= most
+        return self._dtype_to_keep() is not None
 
     @property
-    def _keeps_wide(self) -> bool:
-        return not self.is_rounded and (self.gave_raw or bool(self.shared))
+    def will_keep_wide(self) -> bool:
+        return self._dtype_to_keep() == self.dtype_of(True)
 
     def dtype_of(self, is_wide: bool) -> torch.dtype:
-        """Of rows. Wide ones are not rounded to 16 bits, unless other results have been."""
-        return precise(self.values.dtype) if is_wide and not self.is_rounded else self.row_dtype
+        """Of rows. Wide ones are not rounded to 16 bits."""
+        return precise(self.values.dtype) if is_wide else self.row_dtype
 
-    def keep(self) -> Tensor:
-        if (kept := self.kept) is None:
-            self.is_rounded = not self._keeps_wide
-            kept = self._multiply(self.operands(), run(self.tokens), is_wide=True)
+    def kept_as(self, is_wide: bool) -> Tensor | None:
+        """The kept logits, unless wide ones are wanted and they are rounded."""
+        kept = self.kept
+        return None if kept is None or (is_wide and kept.dtype != self.dtype_of(True)) else kept
+
+    def keep(self, is_wide: bool) -> None:
+        if self.kept is None:
+            kept = self._multiply(self.operands(), run(self.tokens), is_wide)
             self._kept = kept, version(kept)
-        return kept
+
+    def _dtype_to_keep(self) -> torch.dtype | None:
+        if (kept := self.kept) is not None:
+            return kept.dtype
+        source, habit = self.values, self.habit
+        if habit is None or not habit.rereads or self.options.memory_budget is not None:
+            return None
+        most = _MOST_KEPT_ON_A_CPU if source.inputs.is_cpu else _MOST_KEPT
+        dtypes = [self.dtype_of(True)] * habit.reads_wide + [self.row_dtype] * habit.reads_rounded
+        return next((x for x in dtypes if self.tokens * source.classes * x.itemsize <= most), None)
 
     def operands(self) -> LogitsSource:
         """Checked, and cast for a matmul. Get them once for many calls of `rows`."""
@@ -242,7 +247,7 @@ class Root:
             return select(operands.inputs, positions)[:, : operands.classes]
         self.observer.was_read = True
         self.usage.rows += positions.count
-        kept = self.kept
+        kept = self.kept_as(is_wide)
         return self._multiply(operands, positions, is_wide) if kept is None else positions.of(kept)
 
     def release(self) -> None:

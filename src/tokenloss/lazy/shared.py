@@ -66,11 +66,12 @@ def read(request: Read, wants_gradient: bool) -> Tensor:
     """A new `[tokens, K]` tensor, without autograd."""
     root, transform = request.formula.root, request.formula.transform
     root.observer.was_read = True
-    keeps = not has_saved_tensor_hooks()  # A checkpoint is there to free memory.
-    is_kept = root.will_keep
+    # A checkpoint is there to free memory, and a backward on strips needs no block of the engine's.
+    keeps, is_kept = not (has_saved_tensor_hooks() or root.will_keep), root.will_keep_wide
+    root.usage.reads_wide |= request.name != "logit"
     with quietly(root.device):
         if is_kept:
-            root.keep()
+            root.keep(is_wide=True)
         if request.name == "logit":
             return _below_logsumexp(root, request.formula, _logits(root, request))
         if request.name in STATISTICS:
@@ -200,7 +201,7 @@ class SharedPass:
         habit, options, needs_grad = root.habit, root.options, root.needs_grad
         if is_kept:
             head, options, needs_grad = (
-                existing(root.keep()),
+                existing(filled(root.kept)),
                 Options(options.backend),
                 (False,) * 5,
             )
@@ -371,12 +372,12 @@ def _head(root: Root, positions: Positions) -> LogitsSource:
 def _logits(root: Root, request: Read) -> Tensor:
     """Single logits. Each is one dot product, so they need no matmul."""
     formula, ids = request.formula, filled(request.ids)
-    tokens, kept = formula.positions.tensor(root.device)[:, None], root.kept
+    tokens, kept = formula.positions.tensor(root.device)[:, None], root.kept_as(True)
     if kept is None:
         head = formula.transform.applied(verified(root.values))
         return gathered_logits(head, tokens, ids, root.options.memory_budget, _backend(root))
     scale, softcap, _ = formula.transform
-    logits = kept[tokens, ids].to(precise(kept.dtype)) * scale
+    logits = kept[tokens, ids] * scale
     return logits if softcap is None else torch.tanh(logits / softcap) * softcap
 
 

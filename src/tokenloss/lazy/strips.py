@@ -62,8 +62,6 @@ def forward(job: Job, home: Root, real_dtype: torch.dtype | None = None) -> list
             runner = _Runner(Program(node, job.dtype, real_dtype is not None), home, False)
             if real_dtype is not None:
                 runner.keep_large_heads()
-            for root in runner.program.raw:
-                root.gave_raw = True
             for strip in _cut(run(runner.program.count), runner.rows, device, at_least_one=True):
                 found, where = runner.forward(strip), places.then(strip, device)
                 if real_dtype is not None:
@@ -91,9 +89,10 @@ def backward(root: Root, jobs: Sequence[tuple[Port, Job]], into: Tensor | None) 
         tasks = _tasks(root, jobs)
         root.usage.runs_program |= any(not x.runner.program.has_kernel for x in tasks)
         needed = _needed(tasks, root)
-        strip, is_wide = _strip_rows(tasks), any(root in x.runner.program.raw for x in tasks)
+        strip, is_wide = _strip_rows(tasks), any(x.runner.program.is_wide for x in tasks)
         # Kept logits become their own gradient, unless a program reads other tokens' rows too.
-        reuses = root.kept is not None and needed.is_run and not any(x.looks_aside for x in tasks)
+        is_kept = root.kept_as(is_wide) is not None
+        reuses = is_kept and needed.is_run and not any(x.looks_aside for x in tasks)
         rows = (
             strip if root.options.memory_budget is not None else _block_rows(root, strip, is_wide)
         )
@@ -104,7 +103,7 @@ def backward(root: Root, jobs: Sequence[tuple[Port, Job]], into: Tensor | None) 
         strips = _Strips(tasks, needed, rows, strip, root.device)
         for block in _cut(needed, rows, root.device):
             logits = root.rows(operands, block, is_wide)
-            if root.kept is not None and block.is_run and not reuses:
+            if is_kept and block.is_run and not reuses:
                 logits = logits.clone()
             for at in range(0, block.count, strip):
                 strips.write_next(logits[at : at + strip], out=logits[at : at + strip])
@@ -121,7 +120,7 @@ def logits_gradient(root: Root, jobs: Sequence[tuple[Port, Job]]) -> Tensor:
     with quietly(device):
         tasks, operands = _tasks(root, jobs), root.operands()
         needed = _needed(tasks, root)
-        rows, is_wide = _strip_rows(tasks), any(root in x.runner.program.raw for x in tasks)
+        rows, is_wide = _strip_rows(tasks), any(x.runner.program.is_wide for x in tasks)
         strips = _Strips(tasks, needed, rows, rows, device)
         for strip in _cut(needed, rows, device):
             gradient = total.new_empty(strip.count, source.classes)
@@ -139,8 +138,11 @@ class _Runner:
         roots = dict.fromkeys(leaf.root for leaf in program.inputs)
         self._operands = {root: root.operands() for root in roots}
         for root in roots:
-            if root.source.weight is not None and not with_gradient and root.will_keep:
-                root.keep()
+            if root.source.weight is not None and not with_gradient:
+                root.usage.reads_wide |= not program.rounds
+                root.usage.reads_rounded |= program.rounds
+                if root.will_keep_wide or (root.will_keep and program.rounds):
+                    root.keep(root.will_keep_wide)
         budget = home.options.memory_budget
         is_fused = self.is_compiled or (program.has_kernel and self.device.type == "cuda")
         row = program.row_bytes(with_gradient, is_fused and budget is None)
@@ -164,7 +166,7 @@ class _Runner:
         for leaf in self.program.inputs:
             is_head = isinstance(leaf, Formula) and leaf.root.source.weight is not None
             if is_head and not leaf.is_piece and leaf.root.options.memory_budget is None:  # type: ignore[union-attr]
-                leaf.root.keep()
+                leaf.root.keep(is_wide=True)
 
     def forward(self, strip: Positions) -> tuple[Tensor, ...]:
         return self._either(self.program.run, self._fetch(strip))
@@ -197,8 +199,9 @@ class _Runner:
                 matrix = rows[twin]
             else:
                 positions = run(1) if is_whole(leaf) else leaf.positions.then(strip, self.device)
-                is_wide = leaf.root in self.program.raw
-                matrix = leaf.root.rows(self._operands[leaf.root], positions, is_wide)
+                matrix = leaf.root.rows(self._operands[leaf.root], positions, self.program.is_wide)
+                if self.program.rounds and at is None:  # Keeping wide rows must change no result.
+                    matrix = matrix.to(leaf.root.row_dtype)
             matrix = matrix.view(leaf.shape) if is_whole(leaf) else matrix  # type: ignore[union-attr]
             rows.append(matrix.detach().to(self.device))
         return rows
@@ -217,7 +220,7 @@ class _Task:
         leaf = runner.program.inputs[at]
         self.places, order = leaf.positions.tensor(live.device)[live].sort(stable=True)
         self.tokens, self.is_distinct = live[order], leaf.positions.is_distinct
-        self.is_whole, self.is_raw = is_whole(leaf), job.is_raw or leaf.root in runner.program.raw
+        self.is_whole = is_whole(leaf)
         others = (x for x in runner.program.inputs if x.root is leaf.root)
         self.looks_aside = any(not have_one_matrix(x, leaf) for x in others)
 
@@ -376,7 +379,7 @@ def _without_idle_tokens(head: LogitsSource, tasks: list[_Task]) -> LogitsSource
 
 def _may_cancel(tasks: list[_Task]) -> bool:
     """As the gradients of `gather` and `logsumexp` do for a confident token."""
-    return sum(task.is_raw for task in tasks) > 1
+    return sum(task.job.is_raw for task in tasks) > 1
 
 
 def _strip_rows(tasks: list[_Task]) -> int:

@@ -20,18 +20,17 @@ def evaluate_whole(job: Job, operands_of: Callable[[Leaf], LogitsSource]) -> tup
     """`operands_of` gives a leaf's operands, with the history that its gradient should take."""
     program, device = Program(job.node, job.dtype, is_real=True), leaves(job.node)[0].root.device
     with without_autocast(device):
-        wide = program.raw if len(program.inputs) > 1 else []
-        results = program.run(
-            [_rows(x, operands_of(x), x.root in wide).to(device) for x in program.inputs]
-        )
+        is_wide = program.is_wide and len(program.inputs) > 1  # Another input may be a statistic.
+        rows = [_rows(x, operands_of(x), is_wide and x.root.gave_raw) for x in program.inputs]
+        results = program.run([x.to(device) for x in rows])
     if (groups := job.groups) is None:
         return results
-    rows = results[0] if results[0].is_floating_point() else results[0].long()
+    found = results[0] if results[0].is_floating_point() else results[0].long()
     empty, index = (
-        rows.new_zeros(groups.size, rows.shape[1]),
-        groups.of_token[:, None].expand_as(rows),
+        found.new_zeros(groups.size, found.shape[1]),
+        groups.of_token[:, None].expand_as(found),
     )
-    return (empty.scatter_reduce(0, index, rows, groups.reduction, include_self=False),)
+    return (empty.scatter_reduce(0, index, found, groups.reduction, include_self=False),)
 
 
 def differentiate_whole(job: Job) -> dict[Port, Gradients]:

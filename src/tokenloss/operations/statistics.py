@@ -167,7 +167,7 @@ def _topk(value: Value, k: int, dim: int = -1, largest: bool = True, sorted: boo
         return None
     if k == 1:
         ids = statistic(value, "argmax")
-    elif value.node.root.can_share and value.node.root.will_keep:
+    elif value.node.root.can_share and value.node.root.will_keep_wide:
         (ids,) = _on_strips(_likeliest, value._replace(is_tracked=False, links={}), k)
     else:
         with torch.no_grad():
