@@ -265,8 +265,9 @@ class _RootNode(torch.autograd.Function):
         parts = _arrived(ctx, gradient)
         root, work = ctx.root(), list(parts.items())
         total: Gradients = (None,) * 5
+        terms = len(work)
         for own in parts.own.values():
-            total = _add(total, own.gradients)
+            total, terms = _add(total, own.gradients), terms + len(own.jobs)
         if work:
             # In the next step the loss will share, and one target may then not be enough.
             root.usage.needs_logits |= bool(parts.own) and any(
@@ -274,7 +275,7 @@ class _RootNode(torch.autograd.Function):
             )
             total = _add(total, _resolve(root, work, grad_to_add_into(ctx.leaf_node)))
         if root is not None:
-            root.usage.terms += len(work) + sum(len(own.jobs) for own in parts.own.values())
+            root.usage.terms += terms
             root.release()
             root.set_spent(not torch_compat.backward_retains_graph())
         Watch.backward_passes += 1

@@ -117,7 +117,8 @@ class Root:
             with torch.inference_mode(False), torch.no_grad():  # Autograd may save them later.
                 return self._owned(source)
         large = 0 if source.weight is None else 1
-        matrix = filled(source.leaves[large])
+        leaves = source.leaves
+        matrix = filled(leaves[large])
         alias = matrix.view_as(matrix) if self.needs_grad[large] else matrix.detach()
         if self.options.accumulate:  # A compiled alias would hide the weight's `.grad`.
             alias = matrix if torch.compiler.is_compiling() and self.needs_grad[large] else alias
@@ -125,8 +126,7 @@ class Root:
         fingerprint = fingerprint_of(matrix)
         self._watch = watch(matrix, fingerprint, self.needs_grad[large] and matrix.is_leaf)
         owned: list[Any] = [
-            alias if at == large else x if x is None else x.clone()
-            for at, x in enumerate(source.leaves)
+            alias if at == large else x if x is None else x.clone() for at, x in enumerate(leaves)
         ]
         owned += [*source[len(owned) : -1], fingerprint]
         return LogitsSource(*owned)
@@ -168,7 +168,8 @@ class Root:
         if torch.compiler.is_compiling():
             return
         self.has_loss = True
-        self.usage.rows, self.usage.reads_wide = self.usage.rows + rows, True
+        usage = self.usage
+        usage.rows, usage.reads_wide = usage.rows + rows, True
         found = None if self._original is None else watch_of(self._original)
         if self._original is not None and found is not None and not found.has_changed():
             self._hold(self._original)
