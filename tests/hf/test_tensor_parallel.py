@@ -1,5 +1,6 @@
 """A model with a `tp_plan` on real processes, against the whole model in float64."""
 
+import functools
 import os
 
 import pytest
@@ -161,7 +162,21 @@ def check(model, exact, loss_of, gathers=False):
     assert_close(results(model, loss), results(exact, expected))
 
 
+def collectives_through_the_cpu():
+    """For the model's own DTensors. gloo lacks some of their collectives for a GPU's tensors."""
+    operators = torch.ops._c10d_functional
+    library = torch.library.Library("_c10d_functional", "IMPL")
+
+    def on_the_cpu(operator, tensor, *args):
+        return operators.wait_tensor(operator(tensor.cpu(), *args)).to(tensor.device)
+
+    for name in "all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor":
+        library.impl(name, functools.partial(on_the_cpu, getattr(operators, name)), "CUDA")
+    return library
+
+
 def everything(folder):
+    _while_this_lives = collectives_through_the_cpu()
     os.environ["LOCAL_RANK"] = "0"  # The ranks share a card.
     transformers.logging.disable_progress_bar()
     # A mesh of one axis would switch to NCCL, which refuses two ranks on one card.
