@@ -10,7 +10,7 @@ from tokenloss.checks import check_bool, describe, is_distributed
 from tokenloss.engine.plain import materialize
 from tokenloss.lazy.observer import Observer
 from tokenloss.logits import Logits, describe_head, linear
-from tokenloss.outputs import head_output
+from tokenloss.outputs import lazy_output
 
 
 class _Finished(NamedTuple):
@@ -102,7 +102,8 @@ class Head(nn.Linear):
     def forward(self, input: Tensor, fn: Callable[[Logits], Any] | None = None) -> Any:
         if self.lazy and fn is None:
             observer = Observer(self.strict, self._warned)
-            result = head_output(self, input, self.linear_options, observer)
+            arguments = self, input, self.weight, self.linear_options, observer
+            result: Any = lazy_output(*arguments, leaves_model=True, ends_graph=True)
             return _Finished(result) if is_distributed(input) else result
         if fn is not None:
             result = fn(linear(input, self.weight, self.bias, **self.linear_options))

@@ -65,6 +65,6 @@ def charge_gradient(key: int, rows: int, classes: int, matmuls: int) -> None:
 
 
 def matmuls_of(head: nn.Module) -> float | None:
-    """Of the last step, in units of all its tokens times the whole head. None if none is known."""
+    """The last step's cost, in matmuls of all its tokens with the head. None before any call."""
     meter = _latest.get(head)
     return meter.spent() / meter.size if meter is not None and meter.size else None

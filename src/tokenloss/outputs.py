@@ -26,26 +26,20 @@ def lazy_output(
     *,
     leaves_model: bool,
     has_adapter: bool = False,
+    ends_graph: bool = False,
 ) -> Logits:
     """Lazy logits for the forward of `module` to return. They outlast the module's hooks.
 
     `weight` is the module's. The caller reads it just once, since a parametrisation may be random.
     `leaves_model` says that the model will return the logits too. `has_adapter` says that more
-    terms will be added to them while the weight is still gathered.
+    terms will be added to them while the weight is still gathered. `ends_graph` says that the
+    caller gets them as they are, so compiled code breaks its graph here.
     """
     arguments = module, hidden, weight, options, observer, leaves_model, has_adapter
-    if torch.compiler.is_compiling() and _is_sharded(module, weight) and may_break_graph():
+    is_compiling = torch.compiler.is_compiling()
+    if is_compiling and (ends_graph or _is_sharded(module, weight)) and may_break_graph():
         return _lazy_output_eagerly(*arguments)
     return _lazy_output(*arguments)
-
-
-def head_output(
-    module: nn.Linear, hidden: Tensor, options: dict[str, Any], observer: Observer
-) -> Any:
-    """Lazy logits that go straight to the caller. No graph is compiled just to make them."""
-    arguments = module, hidden, module.weight, options, observer, True, False
-    is_eager = torch.compiler.is_compiling() and may_break_graph()
-    return (_lazy_output_eagerly if is_eager else _lazy_output)(*arguments)
 
 
 def for_caller(logits: Logits) -> Logits | Tensor:

@@ -122,7 +122,7 @@ class Program:
         return _run(self._calls, self.dtype, rows, self._numbers)
 
     def gradient(self, rows: Sequence[Tensor], at: int, grads: Gradients) -> Tensor | None:
-        """Of input `at`, given those of the results."""
+        """The gradient of input `at`, given the gradients of the results."""
         leaf = rows[at].detach().requires_grad_()
         with torch.enable_grad():
             pairs = zip(self.run([*rows[:at], leaf, *rows[at + 1 :]]), grads, strict=False)

@@ -205,11 +205,11 @@ class Root:
         return self._dtype_to_keep() == self.dtype_of(True)
 
     def dtype_of(self, is_wide: bool) -> torch.dtype:
-        """Of rows. Wide ones are not rounded to 16 bits."""
+        """The dtype of rows of logits. Wide rows are not rounded to 16 bits."""
         return precise(self.values.dtype) if is_wide else self.row_dtype
 
     def kept_as(self, is_wide: bool) -> Tensor | None:
-        """The kept logits, unless wide ones are wanted and they are rounded."""
+        """The kept logits. None if wide rows are wanted, and only 16-bit ones were kept."""
         kept = self.kept
         return None if kept is None or (is_wide and kept.dtype != self.dtype_of(True)) else kept
 

@@ -200,7 +200,7 @@ class _Runner:
             else:
                 positions = run(1) if is_whole(leaf) else leaf.positions.then(strip, self.device)
                 matrix = leaf.root.rows(self._operands[leaf.root], positions, self.program.is_wide)
-                if self.program.rounds and at is None:  # Keeping wide rows must change no result.
+                if self.program.rounds and at is None:  # Round them even if fp32 rows were kept.
                     matrix = matrix.to(leaf.root.row_dtype)
             matrix = matrix.view(leaf.shape) if is_whole(leaf) else matrix  # type: ignore[union-attr]
             rows.append(matrix.detach().to(self.device))
@@ -258,7 +258,7 @@ class _Strips:
         work, count = self._work.pop(), len(logits)
         places = self._needed[self._done : self._done + count]
         self._done += count
-        if self._may_cancel:  # Each gradient has the dtype of its input.
+        if self._may_cancel:  # With fp32 logits, each task gives an fp32 gradient.
             logits = logits.to(precise(logits.dtype))
         # A few gradients are added in the logits' own dtype, as they would be without tokenloss.
         dtype = logits.dtype if len(work) <= _ROUNDED_SUMS else precise(logits.dtype)
@@ -281,8 +281,10 @@ class _Strips:
             terms = [functools.reduce(Tensor.add_, terms, scattered)]
         if len(terms) == 2:
             torch.add(*terms, out=out)
+        elif terms:
+            out.copy_(terms[0])
         else:
-            out.copy_(terms[0]) if terms else out.zero_()
+            out.zero_()
 
 
 class _HeadGradient:
@@ -369,7 +371,7 @@ def _needed(tasks: list[_Task], root: Root) -> Positions:
 
 
 def _without_idle_tokens(head: LogitsSource, tasks: list[_Task]) -> LogitsSource:
-    """Zeros for the tokens that get no gradient. One NaN would reach all of `dW`, even times 0."""
+    """Zeros the inputs of tokens that get no gradient. A NaN there would reach all of `dW`."""
     is_live = head.inputs.new_zeros(*head.inputs.shape[:-1], 1, dtype=torch.bool)
     for task in tasks:
         is_live.view(-1).index_fill_(0, task.places, True)
@@ -378,7 +380,7 @@ def _without_idle_tokens(head: LogitsSource, tasks: list[_Task]) -> LogitsSource
 
 
 def _may_cancel(tasks: list[_Task]) -> bool:
-    """As the gradients of `gather` and `logsumexp` do for a confident token."""
+    """Whether two gradients may nearly cancel, as those of `gather` and `logsumexp` can."""
     return sum(task.job.is_raw for task in tasks) > 1
 
 

@@ -179,7 +179,7 @@ def recorded(
 
 
 def is_finite(operand: Value, change: Callable[[Tensor], Tensor] | None = None) -> bool:
-    """Whether a real operand is, after any `change`. True where the host cannot wait to know."""
+    """Whether a real operand is finite after `change`. Gives True if the host cannot read it."""
     tensor = operand.node.root.values.inputs
     if torch.compiler.is_compiling() or tensor.is_meta or is_capturing(tensor.device):
         return True
