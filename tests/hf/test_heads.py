@@ -252,3 +252,30 @@ def test_a_hook_may_store_the_gradient_for_later():
         output.logits.register_hook(found.append)
         output.loss.backward()
     torch.testing.assert_close(found[1] * 1, found[0])
+
+
+def with_another_weight(layer):
+    """As code that tries out a weight does, without touching the original."""
+    other = copy.copy(layer)
+    other._parameters = layer._parameters | {"weight": nn.Parameter(2 * layer.weight.detach())}
+    return other
+
+
+def test_a_shallow_copy_of_a_head_runs_the_copy():
+    head = hf.enable(small(), strict=True).lm_head
+    other = with_another_weight(head)
+    other(HIDDEN).sum().backward()
+    assert head.weight.grad is None
+    torch.testing.assert_close(other.weight.grad, HIDDEN.sum(0).expand_as(head.weight))
+
+
+def test_a_shallow_copy_of_a_model_runs_the_copy_and_outlives_the_original():
+    def changed(model):
+        other = copy.copy(model)
+        other._modules = model._modules | {"lm_head": with_another_weight(model.lm_head)}
+        return other
+
+    ours, stock = changed(hf.enable(small(), strict=True)), changed(small())
+    assert_same(step(ours, batch()), step(stock, batch()))
+    assert_same(step(pickle.loads(pickle.dumps(ours)), batch()), step(stock, batch()))
+    assert hf.status(ours).fused == 1

@@ -15,6 +15,7 @@ from tokenloss.hf.wrappers import (
     Generate,
     GetHead,
     LayerForward,
+    Reduce,
     Replicate,
     wrap_every_head,
     wrap_heads,
@@ -62,7 +63,7 @@ def enable(
     inner._tokenloss = Settings(
         lazy, strict, eval_logits, linear_options, position, find_other_heads(inner)
     )
-    for method in Forward, GetHead, Replicate:
+    for method in Forward, GetHead, Reduce, Replicate:
         method.install(inner)
     wrap_heads(inner)
     if lazy and hasattr(inner, "generate"):
@@ -75,12 +76,12 @@ def disable(model: Model) -> Model:
     inner = unwrap(model)
     if settings_of(inner) is not None:
         del inner._tokenloss
-    for method in Forward, Generate, GetHead, Replicate:
+    for method in Forward, Generate, GetHead, Reduce, Replicate:
         method.uninstall(inner)
     for module in inner.modules():
         if "_tokenloss" not in module.__dict__:  # An inner model may be enabled on its own.
-            LayerForward.uninstall(module)
-            Replicate.uninstall(module)
+            for method in LayerForward, Reduce, Replicate:
+                method.uninstall(module)
     wrap_every_head()  # which may share its head with this one
     return model
 

@@ -11,7 +11,7 @@ from typing import Any
 from tokenloss.hf.call import Call
 from tokenloss.hf.models import enable
 from tokenloss.hf.settings import Settings
-from tokenloss.hf.wrappers import Forward, Generate, GetHead, Replicate
+from tokenloss.hf.wrappers import Forward, Generate, GetHead, Reduce, Replicate
 
 
 class _Settings1:
@@ -59,8 +59,9 @@ class _Settings2:
 
 
 def _forward2(model: Any, previous: Any) -> Forward:
-    """Version 2 had no `GetHead`. The model is still empty, and its state will be added to this."""
+    """Version 2 lacks these two. The model is still empty, and its state will be added to them."""
     GetHead.install(model)
+    Reduce.install(model)
     return Forward(model, previous)
 
 

@@ -9,13 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenloss.hf.settings import Settings
-from tokenloss.hf.wrappers import Forward, Generate, GetHead, LayerForward, Replicate
+from tokenloss.hf.wrappers import Forward, Generate, GetHead, LayerForward, Reduce, Replicate
 
 _METHODS = {
     "forward": Forward,
     "layer forward": LayerForward,
     "generate": Generate,
     "get head": GetHead,
+    "reduce": Reduce,
     "replicate": Replicate,
 }
 _KEYS = {kind: key for key, kind in _METHODS.items()}

@@ -1,7 +1,10 @@
 """The methods that `enable` puts on a model and on its head. They keep nothing about a call."""
 
+import copy
+import sys
 import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -94,16 +97,32 @@ class GetHead(Method):
 
 
 class Replicate(Method):
-    """DataParallel copies a module's attributes. Each copy needs methods that run the copy."""
+    """DataParallel copies a module's attributes."""
 
     name = "_replicate_for_data_parallel"
 
     def __call__(self) -> nn.Module:
-        replica = self.original(self.model, (), {})
-        for name, method in list(replica.__dict__.items()):
-            if isinstance(method, Method):
-                replica.__dict__[name] = type(method)(replica, method.previous)
-        return replica
+        return _with_own_methods(self.original(self.model, (), {}))
+
+
+class Reduce(Method):
+    """So does `copy.copy`. This is the only method that it looks up on the module itself."""
+
+    name = "__reduce_ex__"
+
+    def __call__(self, protocol: int) -> Any:
+        recipe = self.original(self.model, (protocol,), {})
+        if sys._getframe(1).f_code is not copy.copy.__code__:
+            return recipe  # A pickle or a deep copy makes new methods by itself.
+        return _with_own_methods, (copy.copy(SimpleNamespace(__reduce_ex__=lambda _: recipe)),)
+
+
+def _with_own_methods(module: Any) -> Any:
+    """A shallow copy has the methods of its original, and they would run the original."""
+    for name, method in list(module.__dict__.items()):
+        if isinstance(method, Method):
+            module.__dict__[name] = type(method)(module, method.previous)
+    return module
 
 
 def wrap_heads(model: Any) -> None:
@@ -114,8 +133,9 @@ def wrap_heads(model: Any) -> None:
         if not isinstance(layer.__dict__.get(name), LayerForward):
             LayerForward.install(layer, name)
         layer.__dict__[name].owner = weakref.ref(model)
-        if Replicate.name not in layer.__dict__:
-            Replicate.install(layer)
+        for method in Replicate, Reduce:
+            if method.name not in layer.__dict__:
+                method.install(layer)
 
 
 @torch.compiler.assume_constant_result
