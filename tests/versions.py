@@ -36,7 +36,11 @@ SETS = {
     ),
     "peft-0.20": (
         "peft==0.20.0 accelerate==1.15.0",
-        [*MODELS, "tests/hf/test_stacks.py::test_accelerates_fsdp2"],
+        [
+            *MODELS,
+            "tests/hf/test_stacks.py::test_accelerates_fsdp2",
+            "tests/hf/test_tensor_parallel.py",
+        ],
     ),
     "newest": (
         """transformers

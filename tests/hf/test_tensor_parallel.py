@@ -3,6 +3,7 @@
 import functools
 import os
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 import transformers
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.torch_version import TorchVersion
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tokenloss
@@ -194,7 +196,9 @@ def everything(folder):
     by_width = split_model(folder, "phi", mesh, {"lm_head": "rowwise_split_input"})
     with pytest.raises(RuntimeError, match="tp_plan is not colwise_gather_output"):
         own_loss(hf.enable(by_width, strict=True), *inputs())
-    with_lora_on_the_head(split_model(folder, "phi", mesh), exact)
+    # An older PEFT sizes the adapter for one rank's classes, so the stock model fails too.
+    if TorchVersion(peft.__version__) >= "0.22":
+        with_lora_on_the_head(split_model(folder, "phi", mesh), exact)
 
 
 def with_real_logits(model, exact):
@@ -236,8 +240,6 @@ def with_fsdp(model, exact, mesh, own_unit):
 
 def with_lora_on_the_head(model, exact):
     """Every rank holds the whole adapter."""
-    import peft
-
     config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
     model, exact = (peft.get_peft_model(x, config) for x in (model, exact))
     for ours, theirs in zip(model.lm_head.parameters(), exact.lm_head.parameters(), strict=True):
