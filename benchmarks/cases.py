@@ -56,7 +56,9 @@ class Case:
 
     @property
     def rounds(self):
-        return 15 if self.name.startswith("everyday/") else 3
+        """Python's time varies far more than the GPU's, so it needs more turns."""
+        waits = self.name.startswith(("everyday/", "support/", "model/1x", "trainer/nanogpt"))
+        return 15 if waits or self.is_brief else 3
 
     def beside(self, *peers):
         return replace(self, peers=peers)
