@@ -1,6 +1,8 @@
 """A head that is called on its own, and models that have several."""
 
 import copy
+import gc
+import inspect
 import pickle
 from types import SimpleNamespace
 
@@ -279,3 +281,51 @@ def test_a_shallow_copy_of_a_model_runs_the_copy_and_outlives_the_original():
     assert_same(step(ours, batch()), step(stock, batch()))
     assert_same(step(pickle.loads(pickle.dumps(ours)), batch()), step(stock, batch()))
     assert hf.status(ours).fused == 1
+
+
+@pytest.fixture
+def accelerator():
+    accelerate = pytest.importorskip("accelerate")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    yield accelerate.Accelerator(mixed_precision="bf16")
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("lazy", [True, False])
+@pytest.mark.parametrize("unwraps", [False, True])
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_runs_itself_after_accelerate_has_added_autocast(accelerator, clone, unwraps, lazy):
+    model = accelerator.prepare(hf.enable(small(), lazy=lazy, strict=True))
+    if unwraps:
+        model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    assert inspect.signature(model.forward) == inspect.signature(small().forward)
+    other, expected = clone(model), model(**batch()).loss
+    nn.init.zeros_(model.lm_head.weight)
+    output, gradients = step(other, batch())
+    torch.testing.assert_close(output.loss, expected, rtol=1e-2, atol=0)  # A pickle drops autocast.
+    assert "lm_head.weight" in gradients
+    assert model.lm_head.weight.grad is None
+    assert (hf.status(other).fused, hf.status(other).unfused) == (1, 0)
+
+
+def test_a_prepared_model_compiles_into_one_graph(accelerator):
+    torch.compiler.reset()
+    model = accelerator.prepare(hf.enable(small(), lazy=False, strict=True))
+    inputs = {"input_ids": batch()["input_ids"], "labels": batch()["labels"], "use_cache": False}
+    loss = torch.compile(lambda: model(**inputs).loss, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(loss(), model(**inputs).loss)
+
+
+def test_unfused_code_in_one_compiled_graph_is_counted():
+    torch.compiler.reset()
+    model, ids = hf.enable(small()), batch()["input_ids"]
+
+    def call(model):
+        return model(ids, use_cache=False).logits.softmax(-1).square().sum()
+
+    compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
+    with our_warnings() as warnings:
+        found = [compiled(model) for _ in range(3)]
+    torch.testing.assert_close(found, [call(small())] * 3)
+    gc.collect()  # The compiler's garbage holds back the count of one call.
+    assert (len(warnings), hf.status(model).fused, hf.status(model).unfused) == (1, 0, 3)

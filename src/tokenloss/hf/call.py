@@ -120,8 +120,12 @@ class Call(Observer):
 
     def note(self, reason: str) -> None:
         if self._is_counted and self.reason is None:  # Lazy logits were computed after the call.
-            self.settings.tally.add(self.size or 0, None, calls=-1)
-            self.settings.tally.add(0, reason)
+            settings = self.settings
+            if torch.compiler.is_compiling():
+                earlier = [settings.receipt]
+                settings.receipt = Receipt(settings.tally, self.size or 0, reason, earlier)
+            else:
+                settings.tally.add(self.size or 0, reason, was_fused=True)
         super().note(reason)
 
     def warn_once(self, message: str) -> None:

@@ -3,6 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -52,8 +53,25 @@ class Method:
         """`torch.export` reads it."""
         return getattr(type(self.model), self.name).__code__
 
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """Accelerate wraps this and binds it again, so that a deep copy runs the copy."""
+        kind, previous = type(self), self.previous and self.previous.__func__  # type: ignore[attr-defined]
+
+        def unbound(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return kind(model, previous and MethodType(previous, model))(*args, **kwargs)
+
+        # `functools.wraps` would let Accelerate unwrap past it.
+        function: Any = unbound
+        function.__name__ = self.name
+        function.__signature__ = inspect.signature(previous or getattr(type(self.model), self.name))
+        return unbound
+
     def __reduce__(self) -> tuple:
         return type(self), (self.model, self.previous)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.original(self.model, args, kwargs)
 
     def original(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if self.previous is not None:

@@ -80,8 +80,8 @@ def disable(model: Model) -> Model:
         method.uninstall(inner)
     for module in inner.modules():
         if "_tokenloss" not in module.__dict__:  # An inner model may be enabled on its own.
-            for method in LayerForward, Reduce, Replicate:
-                method.uninstall(module)
+            for of_layer in LayerForward, Reduce, Replicate:
+                of_layer.uninstall(module)
     wrap_every_head()  # which may share its head with this one
     return model
 

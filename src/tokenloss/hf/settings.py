@@ -45,12 +45,15 @@ class Tally:
         self.sizes: Counter[int] = Counter()
         self.reasons: Counter[str] = Counter()
 
-    def add(self, size: int, reason: str | None, calls: int = 1) -> None:
+    def add(self, size: int, reason: str | None, was_fused: bool = False) -> None:
+        """With `was_fused`, the call has been counted as a fused one before."""
         with _counting:
             if reason is None:
-                self.sizes[size] += calls
+                self.sizes[size] += 1
             else:
-                self.reasons[reason] += calls
+                self.reasons[reason] += 1
+            if was_fused:
+                self.sizes[size] -= 1
 
     def counts(self) -> tuple[dict[int, int], dict[str, int]]:
         with _counting:
@@ -66,12 +69,13 @@ class Receipt:
 
     tally: Tally | None = None  # The compiler makes an empty instance while it traces.
 
-    def __init__(self, tally: Tally, size: int, reason: str | None) -> None:
-        self.tally, self.size, self.reason = tally, size, reason
+    def __init__(self, tally: Tally, size: int, reason: str | None, earlier: Any = None) -> None:
+        """A receipt that corrects a fused call holds the `earlier` one, so that both count."""
+        self.tally, self.size, self.reason, self.earlier = tally, size, reason, earlier
 
     def __del__(self) -> None:
         if self.tally is not None:
-            self.tally.add(self.size, self.reason)
+            self.tally.add(self.size, self.reason, was_fused=self.earlier is not None)
 
 
 @dataclass

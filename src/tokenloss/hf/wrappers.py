@@ -1,6 +1,7 @@
 """The methods that `enable` puts on a model and on its head. They keep nothing about a call."""
 
 import copy
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -106,15 +107,21 @@ class Replicate(Method):
 
 
 class Reduce(Method):
-    """So does `copy.copy`. This is the only method that it looks up on the module itself."""
+    """`copy.copy` does so too. This is the only method that it looks up on the module itself."""
 
     name = "__reduce_ex__"
 
     def __call__(self, protocol: int) -> Any:
-        recipe = self.original(self.model, (protocol,), {})
-        if sys._getframe(1).f_code is not copy.copy.__code__:
-            return recipe  # A pickle or a deep copy makes new methods by itself.
-        return _with_own_methods, (copy.copy(SimpleNamespace(__reduce_ex__=lambda _: recipe)),)
+        model, caller = self.model, sys._getframe(1).f_code
+        recipe = self.original(model, (protocol,), {})
+        if caller is copy.copy.__code__:
+            shallow = copy.copy(SimpleNamespace(__reduce_ex__=lambda _: recipe))
+            return _with_own_methods, (shallow,)
+        is_rebound = "_tokenloss" in model.__dict__ and inspect.ismethod(model.forward)
+        if is_rebound and caller is not copy.deepcopy.__code__:
+            # A pickle stores only the name of a bound method, and would lose our forward inside it.
+            return *recipe[:2], recipe[2] | {"forward": Forward(model)}
+        return recipe
 
 
 def _with_own_methods(module: Any) -> Any:
