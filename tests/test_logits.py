@@ -258,3 +258,17 @@ def test_from_linear_shares_the_parameters(bias):
 def test_a_copied_head_keeps_its_options(duplicate):
     head, hidden = tokenloss.Head(32, 301, scale=4.0, softcap=1.0), torch.ones(2, 32)
     assert_identical(duplicate(head)(hidden), head(hidden))
+
+
+class Readout(torch.nn.Linear):
+    def forward(self, hidden):
+        return super().forward(hidden / 4)
+
+
+def test_from_linear_refuses_a_layer_that_does_more():
+    hooked = torch.nn.Linear(4, 9)
+    hooked.register_forward_hook(lambda module, inputs, output: output / 4)
+    normed = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 9))
+    for layer, cause in (Readout(4, 9), "a forward"), (hooked, "hooks"), (normed, "a weight"):
+        with pytest.raises(TypeError, match=f"module has {cause}"):
+            tokenloss.Head.from_linear(layer)

@@ -11,6 +11,7 @@ from tokenloss.engine.plain import materialize
 from tokenloss.lazy.observer import Observer
 from tokenloss.logits import Logits, describe_head, linear
 from tokenloss.outputs import lazy_output
+from tokenloss.torch_compat import has_hooks
 
 
 class _Finished(NamedTuple):
@@ -87,6 +88,11 @@ class Head(nn.Linear):
         """A head that shares the parameters of `module`."""
         if not isinstance(module, nn.Linear):
             raise TypeError(f"module must be an nn.Linear, but is {describe(module)}.")
+        if (extra := _beyond_a_matmul(module)) is not None:
+            raise TypeError(
+                f"module has {extra}, which a Head would leave out. Make the Head from a plain "
+                "nn.Linear, and add the rest to the Head or to the code that calls it."
+            )
         if isinstance(module, Head):
             own = {"lazy": module.lazy, "strict": module.strict}
             linear_options = own | module.linear_options | linear_options
@@ -124,3 +130,13 @@ class Head(nn.Linear):
     def extra_repr(self) -> str:
         options = (f"{name}={value!r}" for name, value in self.linear_options.items())
         return ", ".join((super().extra_repr(), *options, *["lazy=True"] * self.lazy))
+
+
+def _beyond_a_matmul(module: nn.Linear) -> str | None:
+    # The forward that `hf.enable` adds only passes the call on.
+    own = getattr(module.__dict__.get("forward"), "previous", module.__dict__.get("forward"))
+    if own is not None or type(module).forward not in (nn.Linear.forward, Head.forward):
+        return "a forward of its own"
+    if not isinstance(module.weight, nn.Parameter):
+        return "a weight that is computed from other parameters"
+    return "hooks" if has_hooks(module) else None

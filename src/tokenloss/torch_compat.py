@@ -210,6 +210,11 @@ def pretend_to_have_hooks(module: nn.Module) -> None:
     object.__setattr__(module, "_forward_hooks_with_kwargs", marks)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
 def is_replica(module: nn.Module) -> bool:
     """Whether `DataParallel` made this copy of a module."""
     return getattr(module, "_is_replica", False)
