@@ -1,6 +1,7 @@
 """Lazy logits keep the values of the moment at which they were made, or raise."""
 
 import copy
+import gc
 import os
 import pickle
 import subprocess
@@ -377,3 +378,37 @@ def test_a_checkpoint_may_use_logits_that_fall_back(where):
         return with_gradients(value, problem.tensors.values())
 
     torch.testing.assert_close(gradients(lambda x: x.lazy()), gradients(lambda x: x.full()))
+
+
+STORED = {
+    "some tokens": lambda head, x, z: z[torch.arange(len(z)) % 13 == 0].detach(),
+    "a copy": lambda head, x, z: z[:3].detach().cpu().clone(),
+    "a mean": lambda head, x, z: z[:4].detach().softmax(-1).mean(0, keepdim=True).T,
+    "without gradients": torch.no_grad()(lambda head, x, z: head(x[:3])),
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_small_stored_logits_do_not_hold_a_weight_for_each_step(name):
+    torch.manual_seed(0)
+    stock = torch.nn.Linear(16, 300, device=HERE.device, dtype=torch.float64)
+    ours = tokenloss.Head.from_linear(copy.deepcopy(stock), lazy=True)
+    hidden = torch.randn(30, 16, device=HERE.device, dtype=torch.float64)
+    logs = [], []
+    gc.collect()
+    before = len(fingerprint._copied)
+    for head, log in zip((stock, ours), logs, strict=True):
+        optimizers = [torch.optim.SGD([x], lr=1.0) for x in head.parameters()]
+        for _ in range(20):
+            z = head(hidden)
+            z.logsumexp(-1).mean().backward()
+            stored = STORED[name](head, hidden, z)
+            log.append((stored, stored[:1]))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert len(fingerprint._copied) <= before + 2
+    for log in logs:
+        log[0][0].mul_(2)  # Its view must see this.
+    found, expected = ([x.cpu().tolist() for pair in log for x in pair] for log in logs)
+    torch.testing.assert_close(found, expected)

@@ -23,6 +23,8 @@ from tokenloss.lazy.positions import run
 from tokenloss.lazy.real_gradient import RealGradient, job_maker
 from tokenloss.lazy.root import Root
 from tokenloss.lazy.rules import Call
+from tokenloss.lazy.stored import note_untracked
+from tokenloss.lazy.tracing import prepare_compiler
 from tokenloss.lazy.trees import found_in, replace
 from tokenloss.lazy.values import Value
 
@@ -46,6 +48,8 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         self._known_state = False, 0
         # Compiled code goes straight to the operands, and would miss a hook or a custom Function.
         self._is_traceable = not torch_compat.is_inside_autograd_function()
+        if not self._is_tracked:
+            note_untracked(self)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -87,6 +91,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
 
     def _prepare(self) -> None:
         if torch.compiler.is_compiling():
+            prepare_compiler()
             if self._root.is_output or not self._is_traceable:
                 _break_graph()
             return
@@ -234,6 +239,7 @@ def of_root(root: Root) -> Logits:
     tokens = tuple(source.inputs.shape[:-1])
     memory = Memory(Value(node, tokens, -1, source.dtype, root.device, root, is_tracked, {}))
     if torch.compiler.is_compiling():
+        prepare_compiler()
         return Logits(memory, memory.layout)
     memory.is_from_function = torch_compat.is_inside_autograd_function()
     logits = LogitsTensor(memory, memory.layout)
