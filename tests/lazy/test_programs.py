@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
 
 import tokenloss
 from lazy import idioms
@@ -12,6 +13,8 @@ from lazy.idioms import staying_lazy
 from reference import HERE, check, make, run
 from tokenloss import _measure
 from tokenloss.lazy import program
+
+pytestmark = pytest.mark.filterwarnings("ignore:size_average and reduce")
 
 
 def jsd(z, t, y, temperature=1.0):
@@ -68,6 +71,12 @@ def codebooks(z, t, y):
     return F.cross_entropy(z.reshape(-1, 100), torch.stack([y, y + 1, y + 2], -1).flatten() % 100)
 
 
+def all_but_the_target(z, t, y):
+    others = torch.ones_like(z).scatter_(-1, y[..., None], 0).bool()
+    z, t = (x[others].view(*y.shape, -1) for x in (z, t))
+    return (z.log_softmax(-1) * t.softmax(-1)).sum(-1)
+
+
 def embedding_of(z):
     return torch.linspace(-1, 1, 4 * z.shape[-1], dtype=z.dtype, device=z.device).view(-1, 4)
 
@@ -121,6 +130,33 @@ PROGRAMS = {
     "padding filled": lambda z, t, y: (
         z * torch.ones_like(z, device=z.device).index_fill_(1, y[0, :2] % 8, 0)
     ).sum(-1),
+    "older reductions": lambda z, t, y: (
+        F.kl_div((z - t).log_softmax(-1), t.softmax(-1), size_average=False),
+        F.cross_entropy(z[0], y[0], reduce=False),
+        F.mse_loss(z, t, size_average=True),
+    ),
+    "all but the target": all_but_the_target,
+    "a real mask": lambda z, t, y: z.masked_select(F.one_hot(y, z.shape[-1]).bool()).exp(),
+    "batched products": lambda z, t, y: (
+        torch.bmm(z.softmax(-1), embedding_of(z).expand(len(z), -1, -1)),
+        z.softmax(-1).unsqueeze(-2) @ t.unsqueeze(-1),
+    ),
+    "dot products": lambda z, t, y: (
+        torch.linalg.vecdot(z.sigmoid(), t),
+        torch.inner(z, embedding_of(z).T),
+        torch.einsum("btv,btv->b", z, t),
+        torch.einsum("btv,btv", z, t),
+        F.pairwise_distance(z, t),
+    ),
+    "pairs of moments": lambda z, t, y: (
+        *torch.var_mean(z, -1),
+        *torch.std_mean(t, (0, 1), correction=0),
+        *z.detach().aminmax(dim=-1),
+    ),
+    "padded rows": lambda z, t, y: pad_sequence(
+        [z[0, :3], t[1]], batch_first=True, padding_value=2.0, padding_side="left"
+    ).logsumexp(-1),
+    "type": lambda z, t, y: z.type(z.type()).logsumexp(-1),
     "answers": lambda z, t, y: z[torch.arange(len(y)), y[:, 0] % 8][:, [3, 5, 8]].softmax(-1),
 }
 
@@ -160,7 +196,7 @@ def test_accuracy(name, precision):
     [
         x
         for x in PROGRAMS
-        if x not in ("groups of tokens", "answers", "best token", "repeated index")
+        if x not in ("groups of tokens", "answers", "best token", "repeated index", "a real mask")
     ],
 )
 def test_a_budget_covers_the_programs_temporaries(name):

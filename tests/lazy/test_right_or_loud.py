@@ -538,3 +538,64 @@ def test_options_that_need_a_pass_for_each_reader():
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
     with pytest.raises(ValueError, match="grad_samples=300 cannot serve"):
         idioms.entropy(problem.lazy())
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda z: z[0].diagonal(),
+        lambda z: torch.linalg.diagonal(z[0]),
+        lambda z: z[0].hsplit([100])[0],
+        lambda z: z[0].vsplit([2])[1],
+        lambda z: z[:1].dsplit([7])[1],
+        lambda z: z[0].unfold(-1, 5, 7),
+        lambda z: z[0].unfold(0, 2, 3),
+        lambda z: z[0].H,
+        lambda z: z[0].mH,
+        lambda z: z[0].adjoint(),
+        lambda z: z[0].real,
+        lambda z: z[0, 1:].as_strided((3, 4), (700, 2), 5),
+    ],
+)
+def test_every_view_of_a_slice_shares_its_memory(view):
+    def function(z, y):
+        seen = view(z)
+        z.mul_(2)
+        before = seen.sum()
+        seen.mul_(3)
+        return z.logsumexp(-1) + before
+
+    compare(function)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z, y: z.flip(2, 0).cumsum(-1)[..., 3],
+        lambda z, y: z.flip(-1, 1).cumsum(-1)[..., 3],
+        lambda z, y: z.new_tensor(z.softmax(-1)).square().sum(-1) + ce(z, y),
+        lambda z, y: z.new_full((3,), z[0, 0, 1].detach()) + ce(z, y),
+        lambda z, y: z[z.detach() > 0].sum(),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:To copy construct")
+def test_arguments_in_other_forms(function):
+    compare(function)
+
+
+@pytest.mark.parametrize("use", ["gather", "cross_entropy"])
+def test_a_ban_of_the_lowest_number_stays_finite_after_a_temperature(use):
+    def function(z, y):
+        ban = z.new_zeros(z.shape[-1]).index_fill(0, y[0, :1], torch.finfo(z.dtype).min)
+        z, is_allowed = z / 2 + ban, y != y[0, 0]
+        if use == "gather":
+            return z.gather(-1, y[..., None]).clamp(min=-1e308) / 1e308 + logprobs(z, y).sum() * 0
+        return tokenloss.cross_entropy(z, y, reduction="none") * is_allowed
+
+    compare(function)
+
+
+def test_a_list_of_entries_is_refused_with_the_fix():
+    z = make(HERE).lazy()
+    with pytest.raises(TypeError, match=r"torch\.stack"):
+        torch.tensor([z[0, 0, 5], z[0, 1, 7]])

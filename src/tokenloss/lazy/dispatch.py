@@ -36,6 +36,8 @@ def apply(name: str, function: Callable, args: tuple, kwargs: dict[str, Any]) ->
     if name in names.METADATA_OF_OTHERS:
         others, kwargs = replace((args[1:], kwargs), Logits, _stand_in)
         args = (args[0], *others)
+    if "size_average" in kwargs:
+        kwargs = names.with_reduction(kwargs)
     call = Call(name, function, args, kwargs)
     if name in names.METADATA:
         return _from_metadata(call)
@@ -95,6 +97,8 @@ def _aliasing(call: Call) -> Any:
             f"{name} needs real memory, but lazy logits have none. Call logits.materialize() "
             "first, and use its result in place of the logits."
         )
+    if name == "as_strided":  # It may reach any entry of the memory.
+        return call.function(logits._real_memory(name), *args, **call.kwargs)
     if name == "indexing":
         args = [items_of(args[0])]
     if name not in names.VIEWS or (name == "indexing" and not is_basic(args[0])):
@@ -199,6 +203,9 @@ def _on_real(call: Call, everyone: list[Logits], is_in_place: bool) -> Any:
 def _from_metadata(call: Call) -> Any:
     """A constant in the shape of lazy logits is lazy too, unless a custom kernel may fill it."""
     logits = call.args[0] if call.args else None
+    if call.name.startswith(("new_", "full_")):  # Their other arguments are values.
+        others, kwargs = replace((call.args[1:], call.kwargs), Logits, lambda x: _read(x, call))
+        call = call._replace(args=(logits, *others), kwargs=kwargs)
     if call.name in RULES and isinstance(logits, Logits) and not torch.compiler.is_compiling():
         may_be_lazy = not (is_in_backward() or is_inside_autograd_function() or logits._is_small)
         value = logits._value(may_fold=False) if may_be_lazy else None
@@ -208,6 +215,11 @@ def _from_metadata(call: Call) -> Any:
                 return lazy(result, logits if call.name in names.KEEPING_STRIDES else None)
     args, kwargs = replace((call.args, call.kwargs), Logits, _stand_in)
     return call.function(*args, **kwargs)
+
+
+def _read(logits: Logits, call: Call) -> Tensor:
+    logits._prepare()
+    return logits._real(call.name).detach()
 
 
 def _with_operands(call: Call) -> Call:

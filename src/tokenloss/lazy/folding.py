@@ -45,7 +45,7 @@ def folded(value: Value, for_own_pass: bool = False) -> Value | None:
     if node.name == "add" and _is_linear(second):
         source = _plus_logits(left, other, for_own_pass)
     elif node.name == "add":
-        source = _plus_bias(left, other)
+        source = _plus_bias(left, other, for_own_pass)
     else:
         source = _times_tokens(left, other, node.name == "div", for_own_pass)
     return None if source is None else _of_root(left.node.root.child(source), value)
@@ -130,13 +130,21 @@ def _times_tokens(value: Value, other: Value, divides: bool, for_own_pass: bool)
     return source._replace(inputs=source.inputs * factor, u=u, b=b, bias=None, dtype=dtype)
 
 
-def _plus_bias(value: Value, other: Value) -> LogitsSource | None:
-    node = other.node
+def _plus_bias(value: Value, other: Value, for_own_pass: bool) -> LogitsSource | None:
+    """The bias goes in before the scale, so a ban of `finfo.min` may overflow."""
+    node, scale = other.node, value.node.transform.scale
     if not isinstance(node, Operand) or node.root.tokens != 1 or node.classes != value.classes:
         return None
+    dtype = precise(value.node.root.source.dtype)
+    may_overflow = abs(scale) < 1 and not for_own_pass
+    if may_overflow and not is_finite(other, lambda x: x.where(x.isfinite(), 0).to(dtype) / scale):
+        return None
     source = _operands(value)
-    bias = operands_of(node, other).inputs.to(source.inputs.device, precise(source.dtype)).flatten()
-    bias = F.pad(bias / source.scale, (0, _all_rows(source) - value.classes))
+    bias = operands_of(node, other).inputs.to(source.inputs.device, dtype).flatten()
+    if scale != 1:
+        most = torch.finfo(dtype).max
+        bias = (bias / scale).clamp(-most, most).where(bias.isfinite(), bias / scale)
+    bias = F.pad(bias, (0, _all_rows(source) - value.classes))
     return source._replace(bias=_sum(source.bias, _own_rows(bias, source)))
 
 

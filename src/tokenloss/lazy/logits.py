@@ -85,6 +85,11 @@ class Logits:
         return self._real(None) if value is None else reading.plain(value)
 
     def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError(
+                "One entry of lazy logits has no len(). To make a tensor of such entries, use "
+                "torch.stack in place of torch.tensor."
+            )
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:

@@ -1,5 +1,7 @@
 """PyTorch's names for operations: their synonyms, and the kinds that need no rule."""
 
+from typing import Any
+
 _OPERATORS = {
     "add": "add",
     "sub": "sub",
@@ -34,6 +36,7 @@ _WORDS = {
     "greater": "gt",
     "greater_equal": "ge",
     "concat": "cat",
+    "linalg_matmul": "matmul",
     "concatenate": "cat",
     **{f"special_{name}": name for name in ("softmax", "log_softmax", "logsumexp")},
 }
@@ -69,9 +72,10 @@ SPECIAL_METHODS = [
 
 VIEWS = frozenset(
     """view reshape view_as reshape_as flatten unflatten ravel squeeze unsqueeze permute transpose
-    swapaxes swapdims movedim moveaxis t T mT select narrow split split_with_sizes chunk
-    tensor_split unbind expand expand_as broadcast_to contiguous indexing
-    stride storage_offset is_contiguous""".split()  # noqa: SIM905
+    swapaxes swapdims movedim moveaxis t T mT H mH adjoint real select narrow diagonal unfold
+    linalg_diagonal split split_with_sizes chunk tensor_split hsplit vsplit dsplit unbind expand
+    expand_as broadcast_to contiguous indexing stride storage_offset is_contiguous
+    """.split()  # noqa: SIM905
 )
 """These are run on a meta tensor with the same layout. Indexing is, if it needs no tensor."""
 
@@ -100,3 +104,13 @@ GRAPH = frozenset(
 """These concern a tensor's place in the graph."""
 
 ADDRESSES = frozenset(("data_ptr", "storage"))
+
+
+def with_reduction(keywords: dict[str, Any]) -> dict[str, Any]:
+    """A loss's keywords, with `reduction` in place of the older `size_average` and `reduce`."""
+    averages, reduces = keywords["size_average"], keywords.get("reduce")
+    others = {x: y for x, y in keywords.items() if x not in ("size_average", "reduce")}
+    if averages is None and reduces is None:
+        return others
+    reduction = "mean" if averages is None or averages else "sum"
+    return others | {"reduction": reduction if reduces is None or reduces else "none"}

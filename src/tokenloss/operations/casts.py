@@ -43,7 +43,7 @@ def _type_as(value: Value, other: Tensor) -> Value | Tensor | None:
 def _type(value: Value, dtype: Any = None) -> Value | Tensor | str | None:
     if dtype is None:
         return value.probe().type()
-    return _to(value, dtype) if isinstance(dtype, torch.dtype) else None
+    return _to(value, value.probe().type(dtype))
 
 
 @rule("cuda")

@@ -88,6 +88,8 @@ def _along_classes(call: Call) -> Any:
 def _along_last_axis(call: Call) -> tuple[Any, Call]:
     """The call's `dim`, and the same call with -1 in its place."""
     args, kwargs = list(call.args), dict(call.kwargs)
+    if call.name == "flip" and len(args) > 2:
+        args[1:] = [args[1:]]
     place, default = _DIM[call.name]
     key = next((x for x in ("dim", "dims", "axis") if x in kwargs), None)
     dim = kwargs[key] if key else args[place] if place < len(args) else default

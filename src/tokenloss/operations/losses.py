@@ -25,14 +25,12 @@ def _cross_entropy(
     value: Value,
     target: Any,
     weight: Tensor | None = None,
-    size_average: bool | None = None,
     ignore_index: int = -100,
-    reduce: bool | None = None,
     reduction: Any = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor | None:
     check_number("label_smoothing", label_smoothing, least=0, most=1)
-    if not _fits(value, weight, size_average, reduce, reduction):
+    if not _fits(value, weight, reduction):
         return None
     is_plain = is_formula(value, "logits", "logprobs") and (
         weight is None or not weight.requires_grad
@@ -78,16 +76,14 @@ def _nll_loss(
     value: Value,
     target: Any,
     weight: Tensor | None = None,
-    size_average: bool | None = None,
     ignore_index: int = -100,
-    reduce: bool | None = None,
     reduction: Any = "mean",
 ) -> Tensor | None:
     if not isinstance(target, Tensor) or target.is_floating_point():
         return None
     if is_formula(value, "logprobs"):
-        return _cross_entropy(value, target, weight, size_average, ignore_index, reduce, reduction)
-    if not _fits(value, weight, size_average, reduce, reduction) or target.shape != value.tokens:
+        return _cross_entropy(value, target, weight, ignore_index, reduction)
+    if not _fits(value, weight, reduction) or target.shape != value.tokens:
         return None
     check_integer("target", target)
     return _from_entries(value, target, weight, ignore_index, reduction, 0.0)
@@ -96,10 +92,10 @@ def _nll_loss(
 @general_rule("kl_div")
 def _kl_div(call: Call) -> Any:
     """`KL(target || input)`."""
-    options = call.named("input", "target", "size_average", "reduce", "reduction", "log_target")
+    options = call.named("input", "target", "reduction", "log_target")
     value, target = options["input"], options["target"]
     reduction, log_target = options.get("reduction", "mean"), options.get("log_target", False)
-    if _is_deprecated(options) or reduction not in (*_REDUCTIONS, "batchmean"):
+    if reduction not in (*_REDUCTIONS, "batchmean"):
         return None
     is_pair = is_formula(value, "logprobs") and is_formula(
         target, "logprobs" if log_target else "probs"
@@ -130,12 +126,7 @@ def _pointwise_loss(call: Call) -> Any:
     options = call.kwargs
     is_weighted = call.name in ("l1_loss", "mse_loss") and options.get("weight") is not None
     reduction = options.get("reduction", "mean")
-    if (
-        len(call.args) != 2
-        or _is_deprecated(options)
-        or reduction not in _REDUCTIONS
-        or is_weighted
-    ):
+    if len(call.args) != 2 or reduction not in _REDUCTIONS or is_weighted:
         return None
     terms = pointwise(call.name, call.function, call.args, options | {"reduction": "none"})
     return _reduced(terms, reduction)
@@ -193,14 +184,9 @@ def _against_probs(
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
-def _fits(value: Value, weight: Any, size_average: Any, reduce: Any, reduction: str) -> bool:
-    is_modern = size_average is None and reduce is None and reduction in _REDUCTIONS
+def _fits(value: Value, weight: Any, reduction: str) -> bool:
     is_weight = weight is None or (isinstance(weight, Tensor) and weight.shape == (value.classes,))
-    return is_modern and is_weight and value.is_class_axis(min(value.ndim - 1, 1))
-
-
-def _is_deprecated(options: dict[str, Any]) -> bool:
-    return options.get("size_average") is not None or options.get("reduce") is not None
+    return reduction in _REDUCTIONS and is_weight and value.is_class_axis(min(value.ndim - 1, 1))
 
 
 def _by_class(weight: Tensor, value: Value) -> Tensor:

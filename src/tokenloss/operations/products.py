@@ -39,18 +39,21 @@ def _einsum(call: Call) -> Any:
     equation, *operands = call.args
     if len(operands) == 1 and isinstance(operands[0], (list, tuple)):
         operands = list(operands[0])
-    if not isinstance(equation, str) or "->" not in equation or len(operands) != 2:
+    if not isinstance(equation, str) or len(operands) != 2:
         return None
-    inputs, output = equation.replace(" ", "").split("->")
+    inputs, arrow, output = equation.replace(" ", "").partition("->")
     (first, second), (own, others) = operands, inputs.split(",")
     if not isinstance(first, Value):
         first, second, own, others = second, first, others, own
     tokens, summed = own[:-1], own[-1]
-    if first.axis != -1 or summed in output or not output.startswith(tokens):
+    if first.axis != -1 or summed in output:
         return None
-    if own == others and output == tokens:
+    if own == others and own.count(summed) == 1 and (arrow or "." not in own):
         terms = call_of("mul", torch.mul, first, second)
-        return None if terms is None else call_of("sum", torch.sum, terms, -1)
+        sums = None if terms is None else call_of("sum", torch.sum, terms, -1)
+        return None if sums is None else torch.einsum(f"{tokens}->{output}", sums)
+    if not (arrow and output.startswith(tokens)):
+        return None
     rest = output[len(tokens) :]
     if isinstance(second, Value) or len(rest) > 1 or others not in (summed + rest, rest + summed):
         return None

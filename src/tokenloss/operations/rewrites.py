@@ -31,6 +31,20 @@ def _whole_tokens(z: Any, mask: Any) -> Any:
     return z[mask[..., 0]].reshape(-1)
 
 
+@rewrite("masked_select", "indexing")
+def _as_many_of_each_token(z: Any, mask: Any) -> Any:
+    """As in `z[~is_target].view(len(z), -1)`. The other entries go to the last column."""
+    is_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == z.shape
+    if not (is_mask and _is_class_axis(z, -1) and z.numel()) or torch.compiler.is_compiling():
+        return None
+    mask = torch.zeros_like(z, dtype=torch.bool) | mask
+    least, most = map(int, mask.sum(-1).aminmax())
+    if least != most or not least:
+        return None
+    places = (mask.cumsum(-1) - 1).where(mask, z.shape[-1] - 1)
+    return torch.zeros_like(z).scatter(-1, places, z)[..., :most].clone().reshape(-1)
+
+
 @rewrite("masked_select")
 def _broadcast_mask(z: Any, mask: Any) -> Any:
     is_narrow = type(mask) is Tensor and mask.shape[-1:] == (1,) and mask.dim() <= z.ndim
@@ -103,15 +117,74 @@ def _cosine_embedding_loss(
     second: Any,
     target: Tensor,
     margin: float = 0,
-    size_average: None = None,
-    reduce: None = None,
     reduction: str = "mean",
 ) -> Any:
-    if size_average is not None or reduce is not None or reduction not in ("mean", "sum", "none"):
+    if reduction not in ("mean", "sum", "none"):
         return None
     cosines = F.cosine_similarity(first, second, -1)
     losses = (target == 1) * (1 - cosines) + (target == -1) * (cosines - margin).clamp(min=0)
     return losses if reduction == "none" else getattr(losses, reduction)()
+
+
+@rewrite("linalg_vecdot")
+def _vecdot(first: Any, second: Any, *, dim: int = -1) -> Any:
+    return (first * second).sum(dim)
+
+
+@rewrite("inner")
+def _inner(z: Any, other: Any) -> Any:
+    return z @ other.movedim(0, -1) if other.ndim in (1, 2) else None
+
+
+@rewrite("bmm", "matmul")
+def _batched_product(z: Any, other: Any) -> Any:
+    """With one matrix that was expanded to a batch, or with one column for each token."""
+    if not (isinstance(other, Tensor) and z.ndim == other.ndim > 2 and _is_class_axis(z, -1)):
+        return None
+    if other.shape[:-1] != (*z.shape[:-2], z.shape[-1]):
+        return None
+    if other.shape[-1] == 1 and z.dtype == other.dtype:
+        return (z * other.mT).sum(-1, keepdim=True)
+    is_one = not (any(other.stride()[:-2]) or other.requires_grad) and other.numel() > 0
+    return z @ other[(0,) * (z.ndim - 2)] if is_one else None
+
+
+@rewrite("pairwise_distance")
+def _pairwise_distance(
+    first: Any, second: Any, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Any:
+    return torch.linalg.vector_norm(first - second + eps, p, -1, keepdim)
+
+
+@rewrite("var_mean")
+def _var_mean(z: Any, dim: Any = None, *, correction: Any = 1, keepdim: bool = False) -> Any:
+    if isinstance(dim, bool):  # `unbiased`
+        return None
+    return z.var(dim, correction=correction, keepdim=keepdim), z.mean(dim, keepdim)
+
+
+@rewrite("std_mean")
+def _std_mean(z: Any, dim: Any = None, *, correction: Any = 1, keepdim: bool = False) -> Any:
+    if isinstance(dim, bool):
+        return None
+    return z.std(dim, correction=correction, keepdim=keepdim), z.mean(dim, keepdim)
+
+
+@rewrite("aminmax")
+def _aminmax(z: Any, *, dim: Any = None, keepdim: bool = False) -> Any:
+    dims = () if dim is None else dim
+    return torch.return_types.aminmax((z.amin(dims, keepdim), z.amax(dims, keepdim)))
+
+
+@rewrite("pad_sequence")
+def _pad_sequence(
+    rows: Any, batch_first: bool = False, value: float = 0.0, side: str = "right"
+) -> Any:
+    longest, padded = max([len(x) for x in rows]), []
+    for z in rows:
+        amounts = (0, longest - len(z)) if side == "right" else (longest - len(z), 0)
+        padded.append(F.pad(z, (0, 0) * (z.ndim - 1) + amounts, value=value))
+    return torch.stack(padded, 0 if batch_first else 1)
 
 
 def is_same_along(values: Tensor, dim: int) -> bool:
@@ -125,3 +198,9 @@ def _is_token_axis(z: Any, dim: Any) -> bool:
     value = z._value(may_fold=False) if isinstance(z, Logits) and not z._is_last else None
     is_axis = type(dim) is int and -z.ndim <= dim < z.ndim and z.shape[dim] > 0
     return value is not None and is_axis and not value.is_class_axis(dim)
+
+
+def _is_class_axis(z: Any, dim: int) -> bool:
+    is_lazy = isinstance(z, Logits) and not z._is_simply_computed()
+    value = z._value(may_fold=False) if is_lazy else None
+    return value is not None and value.is_class_axis(dim) and value.home.source.shard is None
