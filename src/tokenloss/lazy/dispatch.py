@@ -46,6 +46,8 @@ def apply(name: str, function: Callable, args: tuple, kwargs: dict[str, Any]) ->
     everyone = found_in((args, kwargs), Logits)
     for logits in everyone:
         logits._prepare()
+        if name in names.STRIDED:
+            logits._real_memory(name)
     is_in_place = (name[-1] == "_" and name[-2] != "_") or kwargs.get("inplace") is True
     is_lazy = any([x._memory.real is None for x in everyone])
     for each in REWRITES.get(name, []) if is_lazy else ():
@@ -97,8 +99,6 @@ def _aliasing(call: Call) -> Any:
             f"{name} needs real memory, but lazy logits have none. Call logits.materialize() "
             "first, and use its result in place of the logits."
         )
-    if name == "as_strided":  # It may reach any entry of the memory.
-        return call.function(logits._real_memory(name), *args, **call.kwargs)
     if name == "indexing":
         args = [items_of(args[0])]
     if name not in names.VIEWS or (name == "indexing" and not is_basic(args[0])):
@@ -203,7 +203,7 @@ def _on_real(call: Call, everyone: list[Logits], is_in_place: bool) -> Any:
 def _from_metadata(call: Call) -> Any:
     """A constant in the shape of lazy logits is lazy too, unless a custom kernel may fill it."""
     logits = call.args[0] if call.args else None
-    if call.name.startswith(("new_", "full_")):  # Their other arguments are values.
+    if call.name in ("new_tensor", "new_full", "full_like"):  # Their other arguments are values.
         others, kwargs = replace((call.args[1:], call.kwargs), Logits, lambda x: _read(x, call))
         call = call._replace(args=(logits, *others), kwargs=kwargs)
     if call.name in RULES and isinstance(logits, Logits) and not torch.compiler.is_compiling():

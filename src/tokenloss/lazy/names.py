@@ -103,6 +103,9 @@ GRAPH = frozenset(
 )
 """These concern a tensor's place in the graph."""
 
+STRIDED = frozenset(("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"))
+"""These may reach any entry of the memory, even outside their input."""
+
 ADDRESSES = frozenset(("data_ptr", "storage"))
 
 

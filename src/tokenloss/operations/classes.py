@@ -190,6 +190,8 @@ def _norm(call: Call) -> Any:
     value, shape = call.args[:2]
     if not isinstance(value, Value) or value.axis != -1 or tuple(shape) != (value.classes,):
         return None
+    if any([isinstance(x, Value) for x in (*call.args[1:], *call.kwargs.values())]):
+        return None
     args = tuple([whole(x, value) if isinstance(x, Tensor) else x for x in call.args])
     kwargs = {
         key: whole(x, value) if isinstance(x, Tensor) else x for key, x in call.kwargs.items()

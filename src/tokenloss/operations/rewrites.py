@@ -133,7 +133,7 @@ def _vecdot(first: Any, second: Any, *, dim: int = -1) -> Any:
 
 @rewrite("inner")
 def _inner(z: Any, other: Any) -> Any:
-    return z @ other.movedim(0, -1) if other.ndim in (1, 2) else None
+    return z @ other.movedim(0, -1) if z.ndim and other.ndim in (1, 2) else None
 
 
 @rewrite("bmm", "matmul")
