@@ -143,8 +143,11 @@ def hard_labels(device, backend):
                 problem = build(dtype=dtype, **options)
                 check_loss(problem, upstream=512.0)
             problem = build(**options)
-            weights = {"weight": problem.uniform(shape=(280,)), "token_weight": problem.uniform(-1)}
-            check_loss(problem, label_smoothing=0.1, z_loss=0.01, shift=True, **weights)
+            extras = {"label_smoothing": 0.1, "z_loss": 0.01, "shift": True}
+            extras["weight"] = problem.uniform(shape=(280,))
+            check_loss(problem, token_weight=problem.uniform(), **extras)
+            # The mean of these would cancel, and the error of that one number would be luck.
+            check_loss(problem, token_weight=problem.uniform(-1), reduction="none", **extras)
             check_loss(problem, label_smoothing=0.1, temperature=0.7, reduction="none")
             check_loss(problem, mask=torch.zeros_like(problem.target))
             check_loss(build(frozen=("weight",), skip_masked=False), reduction="none")
