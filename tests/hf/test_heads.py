@@ -313,7 +313,9 @@ def test_a_prepared_model_compiles_into_one_graph(accelerator):
     model = accelerator.prepare(hf.enable(small(), lazy=False, strict=True))
     inputs = {"input_ids": batch()["input_ids"], "labels": batch()["labels"], "use_cache": False}
     loss = torch.compile(lambda: model(**inputs).loss, backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(loss(), model(**inputs).loss)
+    torch.testing.assert_close(
+        loss(), model(**inputs).loss, rtol=torch.finfo(torch.bfloat16).eps, atol=0
+    )
 
 
 def test_unfused_code_in_one_compiled_graph_is_counted():
