@@ -412,3 +412,20 @@ def test_small_stored_logits_do_not_hold_a_weight_for_each_step(name):
         log[0][0].mul_(2)  # Its view must see this.
     found, expected = ([x.cpu().tolist() for pair in log for x in pair] for log in logs)
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("keeps_gradient", [False, True])
+def test_stored_logits_and_their_views_of_any_age_share_memory(keeps_gradient):
+    head = tokenloss.Head(16, 300, lazy=True, device=HERE.device, dtype=torch.float64)
+    hidden = torch.randn(3, 16, device=HERE.device, dtype=torch.float64)
+    optimizer, expected = torch.optim.SGD(head.parameters(), lr=1.0), F.linear(hidden, head.weight)
+    with torch.set_grad_enabled(keeps_gradient):
+        views = [head(hidden)]
+    for _ in range(5):
+        views.append(views[-1].detach())
+        head(hidden).logsumexp(-1).sum().backward()
+        optimizer.step()
+        views[-1].mul_(2)
+        expected = 2 * expected
+    for view in views:
+        torch.testing.assert_close(view.logsumexp(-1), expected.logsumexp(-1))

@@ -107,7 +107,7 @@ class Replicate(Method):
 
 
 class Reduce(Method):
-    """`copy.copy` does so too. This is the only method that it looks up on the module itself."""
+    """`copy.copy` copies the attributes too. It looks up only this method on the module itself."""
 
     name = "__reduce_ex__"
 

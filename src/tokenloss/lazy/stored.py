@@ -24,9 +24,10 @@ from tokenloss.torch_compat import breaks_graph
 _recent: "weakref.WeakValueDictionary[int, Logits]" = weakref.WeakValueDictionary()
 _older: "list[weakref.ref[Logits]]" = []  # from the step before
 _optimizers: set[int] = set()  # When one of them steps again, a new step has begun.
+_judged: "weakref.WeakSet[Memory]" = weakref.WeakSet()
 
 
-def note_untracked(logits: Logits) -> None:
+def note_view(logits: Logits) -> None:
     _listen_to_optimizers()
     _recent[id(logits)] = logits
 
@@ -40,19 +41,24 @@ def _listen_to_optimizers() -> None:
 def _before_step(optimizer: Any, *_: Any) -> None:
     """The logits of this step are left alone, since a loop's variables last until its next turn."""
     if not _optimizers or id(optimizer) in _optimizers:
-        _compute([x for reference in _older if (x := reference()) is not None])
-        _older[:] = _recent.valuerefs()
+        recent = _recent.valuerefs()
+        _compute(*([x for each in refs if (x := each()) is not None] for refs in (_older, recent)))
+        _older[:] = recent
         _recent.clear()
         _optimizers.clear()
     _optimizers.add(id(optimizer))
 
 
-def _compute(stored: list[Logits]) -> None:
-    memories = {logits._memory for logits in stored}  # Views must still share their memory.
-    replacements = {memory: _without_heads(memory) for memory in memories}
-    for logits in stored:
-        if (real := replacements[logits._memory]) is not None and not logits._is_tracked:
-            logits._become(type(logits)(real, logits._layout, is_detached=True))
+def _compute(older: list[Logits], recent: list[Logits]) -> None:
+    """All the views of one memory move together, so that they still see each other's writes."""
+    views: dict[Memory, list[Logits]] = {x._memory: [] for x in older if x._memory not in _judged}
+    for logits in *older, *recent:
+        views.get(logits._memory, []).append(logits)
+    _judged.update(views)
+    for memory, own in views.items():
+        if not any(x._is_tracked for x in own) and (real := _without_heads(memory)) is not None:
+            for logits in own:
+                logits._become(type(logits)(real, logits._layout, is_detached=True))
 
 
 def _without_heads(memory: Memory) -> Memory | None:

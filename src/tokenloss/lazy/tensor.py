@@ -23,7 +23,7 @@ from tokenloss.lazy.positions import run
 from tokenloss.lazy.real_gradient import RealGradient, job_maker
 from tokenloss.lazy.root import Root
 from tokenloss.lazy.rules import Call
-from tokenloss.lazy.stored import note_untracked
+from tokenloss.lazy.stored import note_view
 from tokenloss.lazy.tracing import prepare_compiler
 from tokenloss.lazy.trees import found_in, replace
 from tokenloss.lazy.values import Value
@@ -48,8 +48,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         self._known_state = False, 0
         # Compiled code goes straight to the operands, and would miss a hook or a custom Function.
         self._is_traceable = not torch_compat.is_inside_autograd_function()
-        if not self._is_tracked:
-            note_untracked(self)
+        note_view(self)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
