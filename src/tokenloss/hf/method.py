@@ -55,13 +55,13 @@ class Method:
 
     @property
     def __func__(self) -> Callable[..., Any]:
-        """Accelerate wraps this and binds it again, so that a deep copy runs the copy."""
+        """Without this, Accelerate ties `forward` to one model, and copies run the original."""
         kind, previous = type(self), self.previous and self.previous.__func__  # type: ignore[attr-defined]
 
         def unbound(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             return kind(model, previous and MethodType(previous, model))(*args, **kwargs)
 
-        # `functools.wraps` would let Accelerate unwrap past it.
+        # With `functools.wraps`, Accelerate's unwrapping would remove this function too.
         function: Any = unbound
         function.__name__ = self.name
         function.__signature__ = inspect.signature(previous or getattr(type(self.model), self.name))

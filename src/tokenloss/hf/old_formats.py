@@ -59,7 +59,7 @@ class _Settings2:
 
 
 def _forward2(model: Any, previous: Any) -> Forward:
-    """Version 2 lacks these two. The model is still empty, and its state will be added to them."""
+    """Adds the two methods that version 2 lacks. The model's stored state is loaded afterwards."""
     GetHead.install(model)
     Reduce.install(model)
     return Forward(model, previous)

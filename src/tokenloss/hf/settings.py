@@ -70,7 +70,7 @@ class Receipt:
     tally: Tally | None = None  # The compiler makes an empty instance while it traces.
 
     def __init__(self, tally: Tally, size: int, reason: str | None, earlier: Any = None) -> None:
-        """A receipt that corrects a fused call holds the `earlier` one, so that both count."""
+        """If a fused call turns out unfused, `earlier` is a list that holds its first receipt."""
         self.tally, self.size, self.reason, self.earlier = tally, size, reason, earlier
 
     def __del__(self) -> None:

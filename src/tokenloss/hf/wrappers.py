@@ -107,7 +107,7 @@ class Replicate(Method):
 
 
 class Reduce(Method):
-    """`copy.copy` copies the attributes too. It looks up only this method on the module itself."""
+    """Keeps our methods working in a shallow copy or a pickle. Both call this on the module."""
 
     name = "__reduce_ex__"
 

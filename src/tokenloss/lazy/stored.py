@@ -1,4 +1,4 @@
-"""Computes logits without a gradient that are stored over two steps, if that frees memory.
+"""Computes stored logits at their second optimiser step, if that frees memory.
 
 Lazy logits that outlast an optimiser's step hold a copy of the weight. A list of a few tokens'
 logits from every step would hold as many copies.

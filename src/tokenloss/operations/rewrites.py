@@ -33,7 +33,10 @@ def _whole_tokens(z: Any, mask: Any) -> Any:
 
 @rewrite("masked_select", "indexing")
 def _as_many_of_each_token(z: Any, mask: Any) -> Any:
-    """As in `z[~is_target].view(len(z), -1)`. The other entries go to the last column."""
+    """As in `z[~is_target].view(len(z), -1)`.
+
+    Kept entries move to the front of their row. The others go to its last column, which is cut off.
+    """
     is_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape == z.shape
     if not (is_mask and _is_class_axis(z, -1) and z.numel()) or torch.compiler.is_compiling():
         return None
