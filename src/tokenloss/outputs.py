@@ -1,7 +1,7 @@
 """Lazy logits as the output of a module, whose weight may be sharded and whose hooks need a tensor.
 
-Compiled code can trace only the plain `Logits` object. It breaks its graph to make a tensor of it,
-unless `fullgraph=True` forbids that.
+Inside a graph, only what our kernels compute is fused. So compiled code breaks its graph where the
+caller gets the logits, unless `fullgraph=True` forbids that.
 """
 
 from typing import Any

@@ -19,6 +19,7 @@ Subclass = TypeVar("Subclass", bound=Tensor)
 
 HAS_OLD_COMPILER = torch.__version__ < "2.13"
 _NOTHING = contextlib.nullcontext()
+_set_read_error = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
 
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 has_torch_function = torch._C._is_torch_function_enabled
@@ -68,6 +69,20 @@ def without_memory(
     tensor: Any = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def refuse_reading(tensor: Tensor, message: str) -> None:
+    """Turns a crash into an error, for C++ that reads a tensor without memory.
+
+    Only builds of PyTorch for GPUs can do this.
+    """
+    if _set_read_error is not None:
+        _set_read_error(torch._C._storage_id(tensor), message)  # type: ignore[attr-defined]
+
+
+def swap_contents(first: Tensor, second: Tensor) -> None:
+    """Swaps shape, dtype, device and memory. Each keeps its class and its Python attributes."""
+    torch._C._swap_tensor_impl(first, second)
 
 
 def version(tensor: Tensor) -> int:

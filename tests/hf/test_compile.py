@@ -137,4 +137,24 @@ def test_a_compiled_model_returns_lazy_logits(fullgraph):
         ours = step(model, batch(), policy_step(function))
     assert_same(ours, step(stock, batch(), policy_step(stock)))
     assert hf.status(model).fused == 3
-    assert fullgraph or torch.is_tensor(function(**batch()).logits)
+    assert torch.is_tensor(function(**batch()).logits)
+
+
+def test_a_whole_graph_takes_the_logits_of_an_eager_model():
+    model, stock = hf.enable(small(), strict=True), small()
+
+    def loss(logits, ids):
+        return logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None]).mean()
+
+    def run(model, loss):
+        model.zero_grad()
+        inputs = batch()
+        value = loss(model(**inputs).logits, inputs["input_ids"])
+        value.backward()
+        return value, [x.grad for x in model.parameters()]
+
+    function = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        run(model, function)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        torch.testing.assert_close(run(model, function), run(stock, loss))

@@ -9,14 +9,6 @@ import torch.nn.functional as F
 import tokenloss
 
 
-def as_object(logits):
-    return tokenloss.Logits(logits._memory, logits._layout)
-
-
-# Lazy logits are a tensor, except those that leave a graph that was compiled with `fullgraph=True`.
-FORMS = {"object": as_object, "tensor": lambda logits: logits}
-
-
 @contextlib.contextmanager
 def staying_lazy():
     with warnings.catch_warnings():

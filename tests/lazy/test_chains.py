@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import tokenloss
-from lazy.idioms import FORMS, staying_lazy
-from reference import HERE, make
+from lazy.idioms import staying_lazy
+from reference import HERE, Problem, make
 
 SEEDS = int(os.environ.get("TOKENLOSS_SEEDS", "40"))
 
@@ -307,24 +307,28 @@ def compare(problems, run_lazily):
 
 
 @pytest.mark.parametrize(
-    ("options", "form"),
+    ("options", "is_compiled"),
     [
-        ({}, "tensor"),
-        ({}, "object"),
-        ({"bias": True, "rank": 2}, "tensor"),
-        ({"softcap": 4.0, "frozen": ("weight",)}, "tensor"),
-        ({"memory_budget": 60_000}, "tensor"),
+        ({}, False),
+        ({"bias": True}, True),
+        ({"bias": True, "rank": 2}, False),
+        ({"softcap": 4.0, "frozen": ("weight",)}, False),
+        ({"memory_budget": 60_000}, False),
     ],
     ids=str,
 )
-def test_random_programs(options, form):
+def test_random_programs(options, is_compiled):
     """The same heads serve every program, so each finds the habits of a different one."""
     problems = heads(**options)
     for problem in problems:
         problem.tensors = {x: y.requires_grad_() for x, y in problem.tensors.items()}
+    lazy = Problem.lazy
+    if is_compiled:
+        torch.compiler.reset()
+        lazy = torch.compile(lazy, backend="aot_eager", fullgraph=True)
 
     def run(seed, skipped):
-        return outcome(problems, lambda x: FORMS[form](x.lazy()), seed, skipped)
+        return outcome(problems, lazy, seed, skipped)
 
     compare(problems, run)
 

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tokenloss
 from lazy import idioms
-from lazy.idioms import FORMS, IDIOMS
+from lazy.idioms import IDIOMS
 from reference import HERE, make, run
 from tokenloss import _measure
 
@@ -21,13 +21,13 @@ def total(results):
     return sum(x.sum() for x in results if x.requires_grad)
 
 
-def matmuls(idiom, form="tensor", steps=1, **options):
+def matmuls(idiom, steps=1, **options):
     """The last step's work in forward and in backward. The unit is a matmul over all the logits."""
     problem = make(HERE, tokens=(4, 16), backend="torch", **options)
     for _ in range(steps):
         with warnings.catch_warnings(), FlopCounterMode(display=False) as forward:
             warnings.filterwarnings("ignore" if idiom is falling_back else "error", "tokenloss")
-            loss = total(idiom(FORMS[form](problem.lazy()), problem.target))
+            loss = total(idiom(problem.lazy(), problem.target))
         with FlopCounterMode(display=False) as backward:
             loss.backward()
     return tuple(x.get_total_flops() / (2 * 64 * 32 * 301) for x in (forward, backward))
@@ -63,7 +63,6 @@ SEVERAL_TERMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("steps", [1, 2])
 @pytest.mark.parametrize(
     ("name", "share"),
@@ -76,8 +75,8 @@ SEVERAL_TERMS = {
         ("logprobs", 1),
     ],
 )
-def test_all_readers_share_one_forward_and_one_backward(name, share, form, steps):
-    assert matmuls(IDIOMS[name], form, steps) == (share, 2 * share)
+def test_all_readers_share_one_forward_and_one_backward(name, share, steps):
+    assert matmuls(IDIOMS[name], steps) == (share, 2 * share)
 
 
 @pytest.mark.parametrize("name", SEVERAL_TERMS)
@@ -217,23 +216,22 @@ def test_a_memory_budget_covers_every_reader(name):
     problem = make(HERE, tokens=(8, 128), width=16, classes=4096, memory_budget="6MiB")
 
     def step():
-        total(IDIOMS[name](FORMS["tensor"](problem.lazy()), problem.target)).backward()
+        total(IDIOMS[name](problem.lazy(), problem.target)).backward()
 
     step()
     gradients = sum(x.nbytes for x in problem.tensors.values())
     assert _measure.peak_bytes(step, problem.target.device) < 6 * 2**20 + 2 * gradients
 
 
-@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", ["policy step", "in place", "reverse kl_div", "per-class vector"])
 @pytest.mark.parametrize("backward", [False, True])
-def test_nothing_waits_for_the_garbage_collector(name, form, backward):
+def test_nothing_waits_for_the_garbage_collector(name, backward):
     problem = make(HERE)
     hidden = problem.tensors["hidden"] * 1
     memory = weakref.ref(hidden.untyped_storage())
     gc.disable()
     try:
-        logits = FORMS[form](tokenloss.linear(hidden, problem.tensors["weight"]))
+        logits = tokenloss.linear(hidden, problem.tensors["weight"])
         loss = total(IDIOMS[name](logits, problem.target))
         del hidden, logits
         if backward:

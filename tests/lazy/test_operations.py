@@ -9,14 +9,14 @@ import torch.nn.functional as F
 import reference
 import tokenloss
 from lazy import idioms
-from lazy.idioms import FORMS, IDIOMS, staying_lazy
+from lazy.idioms import IDIOMS, staying_lazy
 from reference import HERE, check, given, make, run
 
 
-def check_idiom(idiom, problem, form="tensor", **options):
+def check_idiom(idiom, problem, **options):
     with staying_lazy():
         return check(
-            lambda z, y: _flat(idiom(FORMS[form](z), y)),
+            lambda z, y: _flat(idiom(z, y)),
             lambda z, y: _flat(idiom(z, y)),
             problem,
             problem.target,
@@ -28,21 +28,20 @@ def _flat(results):
     return tuple(results) if isinstance(results, (list, tuple)) else results
 
 
-def check_closely(idiom, problem, form="tensor"):
+def check_closely(idiom, problem):
     """In float64, where any mistake is far larger than rounding."""
     problem = problem.replace(**{x: y.double() for x, y in problem.tensors.items()})
     with staying_lazy():
-        found = run(lambda z, y: _flat(idiom(FORMS[form](z), y)), problem, problem.target)
+        found = run(lambda z, y: _flat(idiom(z, y)), problem, problem.target)
     expected = run(lambda z, y: _flat(idiom(z, y)), problem, problem.target, materialize=True)
     has_float32 = any(x.dtype == torch.float32 for x in expected.values())
     bound = 1e-4 if has_float32 else 1e-9
     torch.testing.assert_close(found, expected, rtol=bound, atol=bound)
 
 
-@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", IDIOMS)
-def test_each_idiom(name, form):
-    check_closely(IDIOMS[name], make(HERE, bias=True, rank=3, scale=1.5, vocab_size=290), form)
+def test_each_idiom(name):
+    check_closely(IDIOMS[name], make(HERE, bias=True, rank=3, scale=1.5, vocab_size=290))
 
 
 @pytest.mark.parametrize("name", IDIOMS)
@@ -123,10 +122,9 @@ def test_a_temperature_and_a_bias_get_their_gradients():
         check(loss, loss, problem, temperature, bias)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_attributes(form):
+def test_attributes():
     problem = make(HERE, dtype=torch.bfloat16)
-    lazy, real = FORMS[form](problem.lazy()), problem.lazy().materialize()
+    lazy, real = problem.lazy(), problem.lazy().materialize()
 
     def attributes(z):
         sizes = z.shape, z.size(), z.size(1), z.dim(), z.ndim, len(z), z.numel(), z.element_size()
@@ -140,11 +138,10 @@ def test_attributes(form):
         assert "shape=(3, 11, 301)" in f"{lazy!r}"
     assert isinstance(lazy, tokenloss.Logits)
     assert (lazy[:, 1:].stride(), lazy[:, 1:].is_contiguous()) == (real[:, 1:].stride(), False)
-    assert isinstance(lazy, torch.Tensor) == (form == "tensor")
+    assert isinstance(lazy, torch.Tensor)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_every_tokenloss_function_takes_them(form):
+def test_every_tokenloss_function_takes_them():
     def losses(z, y):
         z, teacher = z / 2, idioms.teacher_of(z)
         return (
@@ -156,7 +153,7 @@ def test_every_tokenloss_function_takes_them(form):
             tokenloss.compat.chunked_cross_entropy(z, y),
         )
 
-    check_closely(losses, make(HERE), form)
+    check_closely(losses, make(HERE))
 
 
 @pytest.mark.parametrize("bad", [-1, -100, 301])
@@ -241,7 +238,7 @@ def test_padding_as_accelerate_does_it():
         return result
 
     problem = make(HERE)
-    lazy, real = FORMS["tensor"](problem.lazy()).detach(), problem.full().detach()
+    lazy, real = problem.lazy().detach(), problem.full().detach()
     with staying_lazy():
         assert torch.equal(padded(lazy).argmax(-1), padded(real).argmax(-1))
     with pytest.warns(UserWarning, match="tokenloss"):

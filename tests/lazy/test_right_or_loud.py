@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 import tokenloss
 from lazy import idioms
-from lazy.idioms import FORMS, ce, logprobs, staying_lazy
+from lazy.idioms import ce, logprobs, staying_lazy
 from reference import HERE, make, run
 
 
-def compare(function, form="tensor", **options):
+def compare(function, **options):
     """Asserts that lazy and real logits agree in float64, and returns the warnings."""
     problem = make(HERE, dtype=torch.float64, bias=True, **options)
 
@@ -28,7 +28,7 @@ def compare(function, form="tensor", **options):
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        found = results(lambda x: FORMS[form](x.lazy()))
+        found = results(lambda x: x.lazy())
     torch.testing.assert_close(found, results(lambda x: x.full().clone()), rtol=1e-9, atol=1e-9)
     return [str(x.message) for x in caught if str(x.message).startswith("tokenloss")]
 
@@ -108,16 +108,14 @@ UNFUSED = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", FUSED)
-def test_code_with_no_kernel_is_fused(name, form):
-    assert not compare(FUSED[name], form)
+def test_code_with_no_kernel_is_fused(name):
+    assert not compare(FUSED[name])
 
 
-@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("operation", UNFUSED)
-def test_other_operations_warn_once_and_name_themselves(operation, form):
-    (warning,) = compare(UNFUSED[operation], form)
+def test_other_operations_warn_once_and_name_themselves(operation):
+    (warning,) = compare(UNFUSED[operation])
     assert f"uses {operation}" in warning
     assert "materialize()" in warning
 
@@ -153,17 +151,25 @@ def test_a_strict_head_raises_and_another_warns_once():
 @pytest.mark.filterwarnings("ignore:tokenloss")
 def test_a_saved_or_copied_tensor_is_real():
     problem, file = make(HERE), io.BytesIO()
-    torch.save(FORMS["tensor"](problem.lazy()).detach(), file)
+    torch.save(problem.lazy().detach(), file)
     file.seek(0)
-    for result in torch.load(file), copy.deepcopy(FORMS["tensor"](problem.lazy()).detach()):
+    for result in torch.load(file), copy.deepcopy(problem.lazy().detach()):
         assert type(result) is torch.Tensor
         torch.testing.assert_close(result, problem.full())
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_a_kernel_gets_no_address(form):
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs a build for GPUs")
+def test_a_tensor_whose_data_are_lazy_logits_cannot_be_read():
+    logits = make(HERE).lazy()
+    real = torch.zeros(logits.shape, dtype=logits.dtype, device=logits.device)
+    real.data = logits
+    with pytest.raises(RuntimeError, match=r"materialize\(\)"):
+        real.sum()
+
+
+def test_a_kernel_gets_no_address():
     with pytest.raises(RuntimeError, match=r"data_ptr needs real memory.*materialize\(\)"):
-        FORMS[form](make(HERE).lazy()).data_ptr()
+        make(HERE).lazy().data_ptr()
 
 
 @pytest.mark.filterwarnings("ignore:tokenloss")
@@ -295,16 +301,6 @@ def test_code_outside_python_sees_a_change_in_place(through):
         function(earlier)
 
 
-def test_a_function_refuses_the_plain_object():
-    with pytest.raises(RuntimeError, match=r"not a tensor.*clone\(\)"):
-        checkpoint(
-            lambda z, _: z.logsumexp(-1),
-            FORMS["object"](make(HERE).lazy()),
-            torch.ones(1).requires_grad_(),
-            use_reentrant=True,
-        )
-
-
 @pytest.mark.filterwarnings("ignore:tokenloss")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_may_return_lazy_logits(reentrant):
@@ -359,15 +355,13 @@ def test_corners_of_the_tensor_interface(change):
     compare(lambda z, y: change(z).logsumexp(-1))
 
 
-@pytest.mark.parametrize(
-    ("form", "reentrant"), [("object", False), ("tensor", False), ("tensor", True)]
-)
+@pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("loss", [ce, logprobs, lambda z, y: idioms.chunk_by_chunk(z / 2, y)])
-def test_activation_checkpointing(loss, form, reentrant):
+def test_activation_checkpointing(loss, reentrant):
     def checkpointed(z, y):
         return checkpoint(loss, z, y, use_reentrant=reentrant).sum() + idioms.entropy(z)
 
-    assert not compare(checkpointed, form)
+    assert not compare(checkpointed)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -434,13 +428,12 @@ def test_a_log_ratio_that_makes_no_kl(function):
 
 
 @pytest.mark.filterwarnings("ignore:tokenloss")
-@pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("count", [1, 5])
-def test_top_k_filtering_keeps_the_likeliest_classes(form, dtype, count):
+def test_top_k_filtering_keeps_the_likeliest_classes(dtype, count):
     problem = make(HERE, dtype=dtype, kind="negative", tokens=(64, 2), width=256)
     with torch.no_grad():
-        z = FORMS[form](problem.lazy())[:, -1] / 0.7
+        z = problem.lazy()[:, -1] / 0.7
         values, ids = z.topk(count)
         z[z < values[:, -1:]] = -torch.inf
         assert torch.equal(z.gather(-1, ids), values)

@@ -8,7 +8,6 @@ from torch import Tensor
 from tokenloss.integrations._interface import Framework
 from tokenloss.integrations._shadow import Shadow
 from tokenloss.lazy.observer import Observer
-from tokenloss.lazy.tensor import as_tensor
 from tokenloss.logits import linear
 from tokenloss.losses.cross_entropy import cross_entropy
 
@@ -91,7 +90,7 @@ class _FusedLoss(_Chunked):
                 hidden.register_hook(lambda gradient: gradient / group.size())
         logits = linear(hidden, weight, bias, memory_budget=self.memory_budget, **split)
         logits._root.observer, logits._root.is_output = Observer(strict=True), True
-        return as_tensor(logits)  # FSDP looks for a tensor in the head's output.
+        return logits  # type: ignore[return-value]
 
     @staticmethod
     def _loss(

@@ -195,10 +195,10 @@ def attach(links: Links, work: Work, results: list[Tensor]) -> tuple[Tensor, ...
     return _ReadNode.apply(results, work, routes, *tensors)
 
 
-def rejoin(link: Tensor, values: Tensor) -> Tensor:
-    """Real values, whose whole gradient goes to `link`."""
+def rejoin(link: Tensor, result: Tensor) -> Tensor:
+    """Gives `result` a history that passes its whole gradient to `link`."""
     with torch_compat.recording():
-        return _RejoinNode.apply(link, [values.detach()])
+        return _RejoinNode.apply(link, [result])
 
 
 def _routes(links: Links) -> tuple[tuple[dict[Port, int], list[Spec]], list[Tensor]]:
@@ -356,8 +356,8 @@ class _ReadNode(torch.autograd.Function):
 
 class _RejoinNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, link: Tensor, values: list[Tensor]) -> Tensor:
-        return values[0]
+    def forward(ctx: Any, link: Tensor, result: list[Tensor]) -> Tensor:
+        return result[0]
 
     @staticmethod
     @torch_compat.never_compiled_alone

@@ -11,19 +11,12 @@ from torch import Tensor
 from tokenloss.lazy import gradient, reading
 from tokenloss.lazy.folding import some_classes
 from tokenloss.lazy.memory import Layout, Memory, Place
-from tokenloss.lazy.nodes import Formula
+from tokenloss.lazy.nodes import Formula, leaves
 from tokenloss.lazy.positions import contiguous_strides, grid
 from tokenloss.lazy.root import Root
 from tokenloss.lazy.rules import Call, by_rule
 from tokenloss.lazy.values import Value, cast
-from tokenloss.torch_compat import (
-    history,
-    is_inside_autograd_function,
-    never_compiled_alone,
-    recording,
-    surely,
-    version,
-)
+from tokenloss.torch_compat import history, never_compiled_alone, recording, surely, version
 
 _REAL = -1  # in place of a count of edits: all the memory is real
 
@@ -37,7 +30,7 @@ class Logits:
     of the moment at which they were made.
     """
 
-    _eager_class: Any  # `LogitsTensor`. Compiled code cannot make one, and makes a plain `Logits`.
+    _eager_class: Any  # `LogitsTensor`. A plain `Logits` exists only while the compiler traces.
 
     def __init__(self, memory: Memory, layout: Layout, is_detached: bool = False) -> None:
         self._memory, self._layout, self._is_detached = memory, layout, is_detached
@@ -112,12 +105,6 @@ class Logits:
 
     def _prepare(self) -> None:
         """Called before every use."""
-        if self._is_tracked and is_inside_autograd_function():
-            raise RuntimeError(
-                "These lazy logits come from a graph that was compiled with fullgraph=True, and "
-                "are not a tensor. So the autograd.Function or the reentrant checkpoint that uses "
-                "them would give them no gradient. Pass it logits.clone(), which is a lazy tensor."
-            )
 
     def _links(self) -> gradient.Links:
         """The way back from this tensor to its heads."""
@@ -130,6 +117,10 @@ class Logits:
     @property
     def _root(self) -> Root:
         return self._memory.value.home
+
+    @property
+    def _roots(self) -> list[Root]:
+        return [leaf.root for leaf in leaves(self._memory.value.node)]
 
     @property
     def _is_tracked(self) -> bool:

@@ -31,6 +31,8 @@ class Root:
         values: the same, without history.
         port: where gradients are sent, or None if no operand needs one.
         is_output: whether a module returned these logits. Wrappers such as FSDP hook into those.
+        is_intercepted: whether a hook or a custom Function may lie on a gradient's way here.
+        last_bypass: a new object each time that compiled code sends a gradient straight here.
         shared: the statistics that have been computed, for each transform.
         children: heads that were made of some of this one's classes.
         gave_raw: whether a logit, a logsumexp or the like has been read.
@@ -48,7 +50,8 @@ class Root:
         )
         self.port = Port() if any(self.needs_grad) else None
         self.tokens = math.prod(source.inputs.shape[:-1])
-        self.is_output = self.has_loss = self.is_held = self.was_traced = False
+        self.is_output = self.has_loss = self.is_held = self.is_intercepted = False
+        self.last_bypass: object = None
         self.gave_raw = False
         self.floors: dict[Transform, Tensor] = {}
         self.shared: dict[Transform, Any] = {}
@@ -106,6 +109,9 @@ class Root:
         """The caller has detached these logits, and so may want them in a later step."""
         self.is_held = True
         self.set_spent(False)
+
+    def note_bypass(self) -> None:
+        self.last_bypass = []  # A counter would make the compiler start again for each value.
 
     def set_spent(self, is_spent: bool) -> None:
         if not torch.compiler.is_compiling() and (found := watch_of(self.source)) is not None:

@@ -28,6 +28,11 @@ from tokenloss.lazy.tracing import prepare_compiler
 from tokenloss.lazy.trees import found_in, replace
 from tokenloss.lazy.values import Value
 
+_NO_MEMORY = (
+    "Lazy logits have no memory to read. If you assigned them to a tensor's .data, or passed them "
+    "to C++, use logits.materialize() there."
+)
+
 
 class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
     """`Logits` that are also a tensor, with no memory. The tensor is its own link."""
@@ -35,20 +40,56 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
     @staticmethod
     def __new__(cls, memory: Memory, layout: Layout, is_detached: bool = False) -> "LogitsTensor":
         value = memory.value
-        return torch_compat.without_memory(cls, layout.shape, value.dtype, value.device)
+        logits = torch_compat.without_memory(cls, layout.shape, value.dtype, value.device)
+        torch_compat.refuse_reading(logits, _NO_MEMORY)
+        return logits
 
     def __init__(self, memory: Memory, layout: Any = None, is_detached: bool = False) -> None:
         if layout is None:  # `Tensor(logits)` makes an alias, and Python then initialises it again.
             return
         Logits.__init__(self, memory, layout, is_detached)
+        self._start_history()
+
+    def _start_history(self) -> None:
         self._ports: tuple[Port, ...] = ()
-        self._edits = memory.edits  # how many of them its own history includes
+        self._edits = self._memory.edits  # how many of them its own history includes
         self._stand_in: Logits | None = None  # which has the history that this tensor cannot take
         self._retained: Tensor | None = None
         self._known_state = False, 0
-        # Compiled code goes straight to the operands, and would miss a hook or a custom Function.
-        self._is_traceable = not torch_compat.is_inside_autograd_function()
+        self._last_bypass = self._root.last_bypass  # Only a later one can have gone round it.
+        if torch_compat.is_inside_autograd_function():
+            self._intercept()
         note_view(self)
+
+    @staticmethod
+    def _leave_graph(outputs: tuple["LogitsTensor", ...]) -> None:
+        """A graph has made these. So far they have only the attributes of `Logits`."""
+        for root in {root for x in outputs if x._is_tracked for root in x._roots}:
+            root.note_bypass()
+        bases: dict[Memory, LogitsTensor] = {}
+        for logits in sorted(outputs, key=lambda x: x._layout != x._memory.layout):
+            memory = logits._memory
+            torch_compat.swap_contents(
+                logits, LogitsTensor.__new__(LogitsTensor, memory, logits._layout)
+            )
+            if memory.real is not None and _is_rewritten(memory):  # Older views lack that history.
+                memory.real_history = torch_compat.history(memory.real)
+                memory.edits += 1
+            memory.is_from_function |= torch_compat.is_inside_autograd_function()
+            logits._start_history()
+            if memory.real is not None:
+                gradient.rejoin(logits._real(None), logits)
+                logits._known_state = logits._state()
+            elif logits._is_tracked:
+                with torch_compat.recording():
+                    logits._follow(bases.get(memory, logits)._links())
+                if logits._layout == memory.layout:
+                    bases.setdefault(memory, logits)
+
+    def _intercept(self) -> None:
+        """Compiled code would miss a hook or a custom Function, so it must leave these alone."""
+        for root in self._roots:
+            root.is_intercepted = True
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -71,7 +112,6 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
                     copy = copy.to(
                         **{x: kwargs[x] for x in ("dtype", "device") if x in kwargs}, copy=True
                     )
-                copy._is_traceable = False
                 return copy
             use = str(operator)
             args, kwargs = replace((args, kwargs), Logits, lambda x: x._real_memory(use).detach())
@@ -91,7 +131,10 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
     def _prepare(self) -> None:
         if torch.compiler.is_compiling():
             prepare_compiler()
-            if self._root.is_output or not self._is_traceable:
+            is_intercepted = any([root.is_intercepted for root in self._roots])
+            if (is_intercepted and torch.is_grad_enabled()) or (
+                self._root.is_output and torch_compat.may_break_graph()
+            ):
                 _break_graph()
             return
         if torch_compat.has_saved_tensor_hooks() and torch_compat.checkpoint_depth():
@@ -133,6 +176,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
     def _expect_real_gradient(self) -> None:
         """C++ or a custom Function uses this tensor, and its backward will not give a `Pending`."""
         memory = self._memory
+        self._intercept()
         if not self._known_state[0]:
             if self._is_tracked and not torch_compat.is_inside_autograd_function():
                 raise _changed_in_place()
@@ -149,7 +193,8 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         self._known_state = self._state()
         if not self._known_state[0] or (was_tracked and memory.real is None):
             return
-        self._is_traceable, value = False, None
+        self._intercept()
+        value = None
         if not (memory.is_from_function or self._edits != memory.edits or self._has_few_classes()):
             with torch.no_grad():
                 value = self._value(may_fold=False)
@@ -158,7 +203,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
             # The Function's backward expects the whole gradient of what its forward computed.
             real = self._real("an autograd.Function").contiguous()
             memory = Memory(memory.value._replace(is_tracked=True, links={}))
-            memory.layout, memory.real = layout, gradient.rejoin(self, real)
+            memory.layout, memory.real = layout, gradient.rejoin(self, real.detach())
             memory.real_history = torch_compat.history(memory.real)
             Logits.__init__(self, memory, layout)
             self._edits = 0
@@ -191,7 +236,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
                 raise gradient.unavailable("a hook")
             return Pending.make(Spec.of(given), real.replaced(given.parts, result))
 
-        self._is_traceable = False
+        self._intercept()
         is_leaf = self._own("is_leaf")
         with torch_compat.without_torch_function():
             return Tensor.register_hook(self, wrapped)
@@ -250,18 +295,13 @@ def of_root(root: Root) -> Logits:
 
 def as_tensor(logits: Logits) -> Tensor:
     """The same logits as a tensor: a lazy one if they are still lazy, and otherwise real."""
-    if logits._memory.real is not None:
-        return logits._real(None)
-    if isinstance(logits, LogitsTensor):
-        return logits
-    with torch_compat.recording():
-        return logits._view(logits._layout)  # type: ignore[return-value]
+    return logits if logits._memory.real is None else logits._real(None)  # type: ignore[return-value]
 
 
 def _in_graph(logits: Logits) -> Tensor:
     """The tensor that has the present history of these logits."""
     logits._prepare()
-    if isinstance(logits, LogitsTensor) and logits._memory.real is None:
+    if logits._memory.real is None:
         if logits._stand_in is not None:
             return _in_graph(logits._stand_in)
         if logits._is_tracked and logits._edits != logits._memory.edits:
@@ -274,17 +314,16 @@ def _observed(logits: Logits) -> Tensor:
     """The tensor through which all the gradient of these logits passes."""
     logits._prepare()
     memory, root = logits._memory, logits._root
-    if root.was_traced and not root.is_output:
+    if logits._last_bypass is not root.last_bypass:
         raise RuntimeError(
             "Compiled code has used these lazy logits, and its gradient goes straight to the head. "
             "To see the gradient of the logits, give that code logits.materialize()."
         )
     # Earlier readers went through the lazy tensor, and so does the real one.
     is_both = memory.real is not None and not _is_rewritten(memory) and root.readers > 1
-    if is_both and isinstance(logits, LogitsTensor):
-        is_current = logits._ports and logits._edits == memory.edits
-        if is_current and logits._layout == memory.layout:
-            return logits
+    is_current = logits._ports and logits._edits == memory.edits
+    if is_both and is_current and logits._layout == memory.layout:
+        return logits  # type: ignore[return-value]
     return _in_graph(logits)
 
 

@@ -1,4 +1,4 @@
-"""Corrects two things that PyTorch's compiler does with an object that only acts as a tensor."""
+"""Makes PyTorch's compiler treat plain `Logits`, which it can trace, as a tensor."""
 
 import functools
 import operator
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokenloss.lazy.logits import Logits
 from tokenloss.lazy.names import SPECIAL_METHODS
+from tokenloss.torch_compat import never_compiled_alone, without_memory
 
 _METHODS = {
     getattr(operator, method): method
@@ -26,12 +27,51 @@ def prepare_compiler() -> None:
 
 @functools.cache
 def _patch() -> None:
-    from torch._dynamo import variables
+    from torch._dynamo import output_graph, variables
 
+    graphs: Any = output_graph.OutputGraph
     builtins: Any = variables.BuiltinVariable
     functions: Any = variables.AutogradFunctionVariable
+    graphs.codegen_suffix = _with_tensors_as_outputs(graphs.codegen_suffix)
     builtins.call_function = _with_own_operators(builtins.call_function)
     functions.call_apply = _with_real_logits(functions.call_apply)
+
+
+def _with_tensors_as_outputs(codegen_suffix: Callable[..., None]) -> Callable[..., None]:
+    """Logits that outlive a graph must be tensors, or autograd and its hooks would not see them.
+
+    After the graph has run, the compiler's code allocates each new object, puts it wherever it
+    belongs, and sets its attributes. We change the first step and add a fourth.
+    """
+    from torch._dynamo import bytecode_transformation, source, variables
+    from torch._dynamo.variables.base import AttributeMutationNew
+
+    def generate(graph: Any, tracer: Any, stack: Any, code: Any, *args: Any, **kwargs: Any) -> None:
+        living = filter(_is_logits, graph.side_effects.id_to_variable.values())
+        made = [x for x in living if isinstance(x.mutation_type, AttributeMutationNew)]
+        for each in made:
+            where = source.AttrSource(tracer.import_source(__name__), _Output.__name__)
+            each.base_cls_vt = variables.UserDefinedClassVariable(_Output, source=where)
+            each.init_args = []
+        codegen_suffix(graph, tracer, stack, code, *args, **kwargs)
+        if made:
+            code.add_push_null(lambda: code.load_import_from(__name__, _finish.__name__))
+            code.foreach(made)
+            code.extend_output(bytecode_transformation.create_call_function(len(made), False))
+            code.pop_top()
+
+    return generate
+
+
+class _Output:
+    @never_compiled_alone
+    def __new__(cls) -> Any:
+        return without_memory(Logits._eager_class, (), torch.float32, torch.device("cpu"))
+
+
+@never_compiled_alone
+def _finish(*outputs: Logits) -> None:
+    Logits._eager_class._leave_graph(outputs)
 
 
 def _with_own_operators(call_function: Callable[..., Any]) -> Callable[..., Any]:
