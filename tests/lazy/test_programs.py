@@ -126,6 +126,15 @@ PROGRAMS = {
         F.dropout(t, training=False).sum(),
     ),
     "quantile": lambda z, t, y: z.quantile(0.9, dim=-1),
+    "multi-label margin": lambda z, t, y: F.multilabel_soft_margin_loss(
+        z[0], t[0].sigmoid(), weight=torch.arange(z.shape[-1], device=z.device) / 100
+    ),
+    "multi-class margin": lambda z, t, y: [
+        F.multi_margin_loss(z[0], y[0]),
+        F.multi_margin_loss(
+            z[1], y[1], 2, 0.5, torch.arange(z.shape[-1]).to(z) / 100, reduction="none"
+        ),
+    ],
     "cosine loss": lambda z, t, y: F.cosine_embedding_loss(z[0], t[0], y[0] % 2 * 2 - 1),
     "padding filled": lambda z, t, y: (
         z * torch.ones_like(z, device=z.device).index_fill_(1, y[0, :2] % 8, 0)
@@ -150,6 +159,7 @@ PROGRAMS = {
     ),
     "pairs of moments": lambda z, t, y: (
         *torch.var_mean(z, -1),
+        *torch.std_mean(z, -1, correction=0),
         *torch.std_mean(t, (0, 1), correction=0),
         *z.detach().aminmax(dim=-1),
     ),

@@ -1,6 +1,7 @@
 """Operations that are fused by writing them in terms of others. Each gets the lazy tensors."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -122,11 +123,34 @@ def _cosine_embedding_loss(
     margin: float = 0,
     reduction: str = "mean",
 ) -> Any:
-    if reduction not in ("mean", "sum", "none"):
-        return None
     cosines = F.cosine_similarity(first, second, -1)
     losses = (target == 1) * (1 - cosines) + (target == -1) * (cosines - margin).clamp(min=0)
-    return losses if reduction == "none" else getattr(losses, reduction)()
+    return _reduced(losses, reduction)
+
+
+@rewrite("multilabel_soft_margin_loss")
+def _multilabel_soft_margin_loss(
+    z: Any, target: Any, weight: Any = None, reduction: str = "mean"
+) -> Any:
+    terms = target * F.logsigmoid(z) + (1 - target) * F.logsigmoid(-z)
+    return _reduced(-(terms if weight is None else terms * weight).mean(-1), reduction)
+
+
+@rewrite("multi_margin_loss")
+def _multi_margin_loss(
+    z: Any,
+    target: Tensor,
+    p: int = 1,
+    margin: float = 1.0,
+    weight: Any = None,
+    reduction: str = "mean",
+) -> Any:
+    fits = z.ndim == 2 and target.shape == z.shape[:1] and p in (1, 2)
+    if not fits or (weight is not None and weight.shape != z.shape[1:]):
+        return None
+    index = target[:, None]
+    losses = ((margin - z.gather(1, index) + z).relu() ** p).scatter(1, index, 0.0).mean(1)
+    return _reduced(losses if weight is None else losses * weight[target], reduction)
 
 
 @rewrite("linalg_vecdot")
@@ -159,18 +183,17 @@ def _pairwise_distance(
     return torch.linalg.vector_norm(first - second + eps, p, -1, keepdim)
 
 
-@rewrite("var_mean")
-def _var_mean(z: Any, dim: Any = None, *, correction: Any = 1, keepdim: bool = False) -> Any:
-    if isinstance(dim, bool):  # `unbiased`
-        return None
-    return z.var(dim, correction=correction, keepdim=keepdim), z.mean(dim, keepdim)
+def _with_mean(spread: Callable[..., Tensor]) -> Callable[..., Any]:
+    def both(z: Any, dim: Any = None, *, correction: Any = 1, keepdim: bool = False) -> Any:
+        if isinstance(dim, bool):  # `unbiased`
+            return None
+        return spread(z, dim, correction=correction, keepdim=keepdim), z.mean(dim, keepdim)
+
+    return both
 
 
-@rewrite("std_mean")
-def _std_mean(z: Any, dim: Any = None, *, correction: Any = 1, keepdim: bool = False) -> Any:
-    if isinstance(dim, bool):
-        return None
-    return z.std(dim, correction=correction, keepdim=keepdim), z.mean(dim, keepdim)
+rewrite("var_mean")(_with_mean(torch.var))
+rewrite("std_mean")(_with_mean(torch.std))
 
 
 @rewrite("aminmax")
@@ -195,6 +218,13 @@ def is_same_along(values: Tensor, dim: int) -> bool:
     if values.stride(dim) == 0 or torch.compiler.is_compiling():
         return values.stride(dim) == 0
     return torch.equal(values, values.narrow(dim, 0, 1).expand_as(values))
+
+
+def _reduced(losses: Tensor, reduction: str) -> Tensor | None:
+    """None for an unknown reduction, which PyTorch will refuse."""
+    if reduction == "none":
+        return losses
+    return getattr(losses, reduction)() if reduction in ("mean", "sum") else None
 
 
 def _is_token_axis(z: Any, dim: Any) -> bool:
