@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from tokenloss import meter
+from tokenloss.lazy.autograd import as_tensor
 from tokenloss.lazy.observer import Observer
 from tokenloss.lazy.root import Root
-from tokenloss.lazy.tensor import as_tensor, of_root
+from tokenloss.lazy.tensor import of_root
 from tokenloss.logits import Logits, describe_head
 from tokenloss.torch_compat import breaks_graph, is_managed_by_fsdp, may_break_graph
 

@@ -184,6 +184,11 @@ def breaks_graph(function: Function) -> Function:
 
 
 @breaks_graph
+def break_graph() -> None:
+    pass
+
+
+@breaks_graph
 def call_eagerly(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 

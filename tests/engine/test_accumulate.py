@@ -26,7 +26,6 @@ from reference import HERE, assert_identical, check, make, run
 from schedules import forcing
 from tokenloss.engine import accumulation
 from tokenloss.engine.passes import Pass
-from tokenloss.lazy.tensor import as_tensor
 
 CPU = SimpleNamespace(device="cpu", backend="torch")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -205,7 +204,7 @@ READERS = {
 @pytest.mark.parametrize("name", READERS)
 def test_plain_pytorch_on_lazy_logits(name):
     def ours(logits, target):
-        return READERS[name](as_tensor(logits).float(), target)
+        return READERS[name](logits.float(), target)
 
     problem = make(HERE, dtype=BF16, **FEW)
     verify(ours, READERS[name], problem, problem.target, times=2)
@@ -235,7 +234,7 @@ def test_a_custom_function_may_drop_the_gradient_of_lazy_logits():
     problem = make(HERE, **FEW, accumulate=True)
     weight = problem.tensors["weight"]
     weight.grad = torch.ones_like(weight)
-    tl.cross_entropy(Blocked.apply(as_tensor(problem.lazy())), problem.target).backward()
+    tl.cross_entropy(Blocked.apply(problem.lazy()), problem.target).backward()
     assert (weight.grad == 1).all()
 
 
@@ -243,7 +242,7 @@ def test_a_hook_on_lazy_logits_may_watch_but_not_replace_their_gradient():
     problem, seen = make(HERE, **FEW, accumulate=True), []
 
     def step(hook):
-        logits = as_tensor(problem.lazy())
+        logits = problem.lazy()
         logits.register_hook(hook)
         tl.cross_entropy(logits, problem.target).backward()
 
@@ -259,7 +258,7 @@ LOSSES = {
     "scalar": tl.cross_entropy,
     "per token": lambda z, y: tl.logprobs(z, y).sum(),
     "support": lambda z, y: tl.cross_entropy(z, y, support=(y[..., None] + 1) % 21),
-    "reader": lambda z, y: as_tensor(z).logsumexp(-1).sum(),
+    "reader": lambda z, y: z.logsumexp(-1).sum(),
 }
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import tokenloss
@@ -174,3 +175,96 @@ def test_a_hook_that_comes_too_late_is_refused(use):
     compiled(use)(logits)
     with pytest.raises(RuntimeError, match="goes straight to the head"):
         hooked(logits)
+
+
+def test_a_hook_after_the_loss_in_one_compiled_function_is_refused():
+    torch.compiler.reset()
+
+    def loss(hidden, weight):
+        logits = tokenloss.linear(hidden, weight)
+        return logits.logsumexp(-1), hooked(logits)
+
+    with pytest.raises(RuntimeError, match="goes straight to the head"):
+        compiled(loss, fullgraph=False)(torch.randn(4, 8), torch.randn(50, 8, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda z: z / 2 if isinstance(z, torch.Tensor) else z,
+        lambda z: z / 2 if isinstance(z, (list, torch.Tensor)) else z,
+        lambda z: z / 2 if isinstance(z, torch.nn.Parameter) else z,
+        lambda z: z / 2 if torch.is_tensor(z) else z,
+        lambda z: tree_map_only(torch.Tensor, lambda x: x / 2, {"z": z})["z"],
+    ],
+    ids=["isinstance", "tuple", "another class", "is_tensor", "tree_map_only"],
+)
+def test_they_count_as_a_tensor_inside_a_graph(branch):
+    assert_as_on_real_logits(lambda make, x, wrap: wrap(lambda: branch(make(x)))().logsumexp(-1))
+
+
+CHANGES = {
+    "function": lambda z, x: reverse(z),
+    "bias": lambda z, x: z + x[:7].flatten()[:50],
+    "bias and factor": lambda z, x: (z + x[:7].flatten()[:50]) / x.square().mean(),
+    "factor for each token": lambda z, x: z * x[:, :1],
+    "mask": lambda z, x: z.masked_fill(x[:7].flatten()[:50] > 0, -9.0),
+    "where": lambda z, x: torch.where(z > 0, z, 0.0),
+    "pointwise": lambda z, x: z.clamp(-0.5, 0.5).sin(),
+    "operators": lambda z, x: 1 - z**2,
+    "classes": lambda z, x: z[:, 10:40],
+    "tokens": lambda z, x: torch.cat([z, z.flip(0)]),
+    "along the classes": lambda z, x: z.cumsum(-1),
+}
+
+
+@pytest.mark.parametrize("passed_in", [False, True])
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_whole_graph_returns_what_it_made_of_them(name, passed_in):
+    def step(make, hidden, wrap):
+        if passed_in:
+            return wrap(CHANGES[name])(make(hidden), hidden).logsumexp(-1)
+        return wrap(lambda x: CHANGES[name](make(x), x))(hidden).logsumexp(-1)
+
+    assert_as_on_real_logits(step, head=True)
+
+
+def test_a_function_on_frozen_logits_gives_its_other_gradients():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits, factor):
+            return logits * factor
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient, gradient.square().sum()
+
+    def step(make, hidden, wrap):
+        def loss(hidden):
+            return Scaled.apply(make(hidden).detach(), hidden.mean()).logsumexp(-1)
+
+        return wrap(loss)(hidden)
+
+    assert_as_on_real_logits(step)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_compiled_read_without_gradients_keeps_their_history(mode):
+    def step(make, hidden, wrap):
+        logits = make(hidden)
+        with mode():
+            read = wrap(lambda z: z.cumsum(0))(logits)
+        return logits.logsumexp(-1) + read[:, 0]
+
+    assert_as_on_real_logits(step)
+
+
+def test_a_hook_follows_a_compiled_write():
+    def step(make, hidden, wrap):
+        logits = make(hidden)
+        wrap(lambda z: z.div_(2))(logits)
+        loss = logits[1:].logsumexp(-1)
+        hooked(logits)
+        return loss
+
+    assert_as_on_real_logits(step)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tokenloss.checks import is_in_backward
 from tokenloss.lazy import names, reading
+from tokenloss.lazy.autograd import about_graph
 from tokenloss.lazy.indices import is_basic, items_of
 from tokenloss.lazy.logits import Logits, lazy
 from tokenloss.lazy.memory import Layout
@@ -42,7 +43,7 @@ def apply(name: str, function: Callable, args: tuple, kwargs: dict[str, Any]) ->
     if name in names.METADATA:
         return _from_metadata(call)
     if name in names.GRAPH:
-        return Logits._eager_class._about_graph(call)
+        return about_graph(call)
     everyone = found_in((args, kwargs), Logits)
     for logits in everyone:
         logits._prepare()
@@ -135,7 +136,7 @@ def _in_place(call: Call) -> Logits | None:
         if wanted == logits._is_tracked:
             return logits
         # Reentrant checkpointing makes a leaf. Anyone else will want to read its gradient.
-        return Logits._eager_class._about_graph(call) if is_in_backward() else None
+        return about_graph(call) if is_in_backward() else None
     if name in names.VIEWS or name == "detach":
         return logits._become(getattr(logits, name)(*call.args[1:], **call.kwargs))
     if name == "assignment" and is_basic(items := items_of(call.args[1])):
@@ -143,8 +144,8 @@ def _in_place(call: Call) -> Logits | None:
         target, source = logits._view(Layout.of_meta(meta)), call.args[2]
         if items and target._layout == logits._layout:
             target = logits
-        is_itself = isinstance(source, Logits) and source._memory is logits._memory
-        if not (is_itself and source._layout == target._layout):  # as after `z[0] += 1`
+        is_itself = logits._shares_with(source) and source._layout == target._layout
+        if not is_itself:  # It is after `z[0] += 1`.
             apply("copy_", _copy, (target, source), {})
         return logits
     place, memory = logits._place(), logits._memory
@@ -196,8 +197,10 @@ def _on_real(call: Call, everyone: list[Logits], is_in_place: bool) -> Any:
         known = logits._known_real
         if logits._memory.real is None and known is not None and known[2] != version(known[1]):
             logits._write(_as_value(known[1], logits))
-    is_itself = args and result is args[0] and isinstance(call.args[0], Logits)
-    return call.args[0] if is_itself and call.args[0]._memory.real is None else result
+    if not (args and result is args[0] and isinstance(first := call.args[0], Logits)):
+        return result
+    may_be_marked_dirty = is_in_place and first._is_tracked and is_inside_autograd_function()
+    return first if first._memory.real is None or may_be_marked_dirty else result
 
 
 def _from_metadata(call: Call) -> Any:
@@ -258,7 +261,8 @@ def _add_method(name: str) -> None:
 
     @never_compiled_alone
     def method(self: Logits, *args: Any, **kwargs: Any) -> Any:
-        return apply(name, function, (self, *args), kwargs)
+        # From the table, so that compiled code can find the function again for its outputs.
+        return apply(name, _METHODS[name], (self, *args), kwargs)
 
     _METHODS[name] = function
     setattr(Logits, name, method)

@@ -124,7 +124,8 @@ def _times_tokens(value: Value, other: Value, divides: bool, for_own_pass: bool)
     if source.bias is not None:
         ones = factor.new_ones(factor.shape)
         u = ones if u is None else torch.cat([u, ones], -1)
-        b = source.bias[:, None] if b is None else torch.cat([b, source.bias[:, None]], -1)
+        column = source.bias[:, None].clone()  # The compiler cannot return this as a view.
+        b = column if b is None else torch.cat([b, column], -1)
     u = None if u is None else u * factor
     dtype = torch.float32 if is_half else source.dtype
     return source._replace(inputs=source.inputs * factor, u=u, b=b, bias=None, dtype=dtype)

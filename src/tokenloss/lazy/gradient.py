@@ -182,6 +182,7 @@ def follow(links: Links, result: Tensor, replaces: bool = False) -> Tensor:
 def operands(leaf: Leaf, link: Tensor) -> LogitsSource:
     """The operands of the leaf's root, as tensors whose gradients go through `link`."""
     root = leaf.root
+    note_readers(link)
     inputs, weight, bias, u, b = _OperandsNode.apply(link, leaf)
     # A custom Function between here and the root may drop or repeat the gradient.
     if root.options.accumulate and leaf.port is root.port:
@@ -192,6 +193,7 @@ def operands(leaf: Leaf, link: Tensor) -> LogitsSource:
 def attach(links: Links, work: Work, results: list[Tensor]) -> tuple[Tensor, ...]:
     """Gives a reader's results a history that goes through `links`."""
     routes, tensors = _routes(links)
+    note_readers(*tensors)
     return _ReadNode.apply(results, work, routes, *tensors)
 
 
@@ -199,6 +201,17 @@ def rejoin(link: Tensor, result: Tensor) -> Tensor:
     """Gives `result` a history that passes its whole gradient to `link`."""
     with torch_compat.recording():
         return _RejoinNode.apply(link, [result])
+
+
+def note_readers(*links: Any) -> None:
+    for link in links:
+        if type(link) is not Pending:
+            link._memory.has_lazy_readers = True
+
+
+def relayed(links: Links, spec: Spec) -> Links:
+    """The same way back, but it does not keep the tensors in `links` alive."""
+    return dict.fromkeys(links, follow(links, Pending.make(spec)))
 
 
 def _routes(links: Links) -> tuple[tuple[dict[Port, int], list[Spec]], list[Tensor]]:

@@ -16,7 +16,14 @@ from tokenloss.lazy.positions import contiguous_strides, grid
 from tokenloss.lazy.root import Root
 from tokenloss.lazy.rules import Call, by_rule
 from tokenloss.lazy.values import Value, cast
-from tokenloss.torch_compat import history, never_compiled_alone, recording, surely, version
+from tokenloss.torch_compat import (
+    break_graph,
+    history,
+    never_compiled_alone,
+    recording,
+    surely,
+    version,
+)
 
 _REAL = -1  # in place of a count of edits: all the memory is real
 
@@ -35,6 +42,7 @@ class Logits:
     def __init__(self, memory: Memory, layout: Layout, is_detached: bool = False) -> None:
         self._memory, self._layout, self._is_detached = memory, layout, is_detached
         self._is_small = memory.value.is_small
+        self._has_views = False
         self._is_last = False  # whether it is just the last token of each sequence
         self._family: list[Tensor] = []  # the real memory, as the views of one `detach` share it
         self._outer: Layout | None = None  # the piece that this view was cut from
@@ -101,13 +109,17 @@ class Logits:
         def __getattr__(self, name: str) -> Any: ...
         def __getitem__(self, index: Any) -> Any: ...
 
-    # `LogitsTensor` overrides the next three methods.
+    # `LogitsTensor` overrides the next four methods.
 
     def _prepare(self) -> None:
         """Called before every use."""
 
     def _links(self) -> gradient.Links:
         """The way back from this tensor to its heads."""
+        return self._links_of_base()
+
+    def _links_of_base(self) -> gradient.Links:
+        """The way back from all of the memory."""
         value = self._memory.value
         return value.links or gradient.links_to_roots(value.node)
 
@@ -132,6 +144,13 @@ class Logits:
         if not (tracks and value.is_tracked):
             return value._replace(is_tracked=False, links={}) if value.is_tracked else value
         return value._replace(links={} if torch.compiler.is_compiling() else self._links())
+
+    def _of_base(self, links: gradient.Links | None = None) -> Value:
+        """The value of all the memory, with the base's way back, or else with `links`."""
+        value = self._memory.value
+        if value.is_tracked and not torch.compiler.is_compiling():
+            return value._replace(links=links or self._links_of_base())
+        return self._whole(True)
 
     def _place(self) -> Place | None:
         if self._known_place is None:
@@ -186,7 +205,7 @@ class Logits:
         """The real tensor, which `use` needs. For a piece, no other token is computed."""
         memory, place, known = self._memory, self._place(), self._known_real
         is_all = surely(math.prod(self.shape) == memory.size) and not self._has_few_classes()
-        stays_lazy = memory.is_replayed or (self._is_piece() and not is_all)
+        stays_lazy = memory.is_replayed or (self._is_piece() and not is_all) or _may_lose(memory)
         if memory.real is not None or place is None or not stays_lazy:
             return self._real_memory(use)
         if known is not None and (known[0], known[2]) == (memory.edits, version(known[1])):
@@ -213,12 +232,18 @@ class Logits:
         """From now on, this tensor and all that share its memory are real."""
         memory = self._memory
         if memory.real is None:
+            if _may_lose(memory):
+                break_graph()
             if use is not None and not (self._is_small and self.shape.numel() == memory.size):
                 reading.announce(memory.value, use)
+            had_readers = memory.has_lazy_readers
             with _recording():
-                memory.real = reading.real_memory(self._whole(True))
+                memory.real = reading.real_memory(self._of_base(memory.hooked_links))
             if not torch.compiler.is_compiling():
-                memory.real_history = history(memory.real)
+                # It must not be a view, or its hooks would miss gradients after a write.
+                memory.real = gradient.rejoin(memory.real, memory.real.detach())
+                memory.real_history, memory.has_lazy_readers = history(memory.real), had_readers
+                memory.view_hooks.clear()
         if self._known_real is None or self._known_real[0] != _REAL:
             with _recording():
                 if self._is_detached and not self._family:
@@ -244,6 +269,7 @@ class Logits:
             view._outer = self._layout if is_cut else self._outer
             if tracks and self._is_tracked:
                 view._follow(self._links())
+                self._has_views = True
         return view
 
     def _become(self, view: "Logits") -> "Logits":
@@ -257,8 +283,10 @@ class Logits:
         """`new` has this tensor's shape, and takes its place in the memory."""
         memory, place, new = self._memory, self._place(), cast(new, self.dtype)
         assert place is not None
-        own, old = new, self._whole(True)
-        if old.is_tracked and (self._is_detached or not torch.is_grad_enabled()):
+        own, old = new, self._of_base()
+        if not self._is_detached and torch.is_grad_enabled():  # A new history begins.
+            memory.hooked_links, memory.has_lazy_readers = None, False
+        elif old.is_tracked:
             before = some_classes(self._rows(place, True, False), place.classes, may_fold=False)
             new = before.then(_with_values, new)  # type: ignore[union-attr]
             own = own if self._is_detached else new
@@ -268,10 +296,13 @@ class Logits:
             self._known_rows = memory.edits, own.rows
         if value.is_tracked and not torch.compiler.is_compiling():
             with recording():
-                link = gradient.follow(value.links, gradient.Pending.make(gradient.Spec.of(value)))
-                memory.value = value._replace(links=dict.fromkeys(value.links, link))
-                if not self._is_detached:
-                    self._follow(memory.value.links)
+                links = gradient.relayed(value.links, gradient.Spec.of(value))
+            gradient.note_readers(*[x for x in value.links.values() if not self._shares_with(x)])
+            memory.value = value._replace(links=links)
+            self._links()
+
+    def _shares_with(self, other: Any) -> bool:
+        return isinstance(other, Logits) and other._memory is self._memory
 
 
 def lazy(value: Value, like: Logits | None = None) -> Logits:
@@ -290,6 +321,7 @@ def lazy(value: Value, like: Logits | None = None) -> Logits:
     memory = Memory(value)
     logits = _class()(memory, memory.layout if layout is None else layout)
     if value.is_tracked and not torch.compiler.is_compiling():
+        gradient.note_readers(*value.links.values())
         logits._follow(value.links)
     return logits
 
@@ -297,6 +329,11 @@ def lazy(value: Value, like: Logits | None = None) -> Logits:
 def _with_values(rows: Tensor, values: Tensor) -> Tensor:
     """A write without gradients changes the values, but not their history."""
     return values + (rows - rows.detach()).where(rows.isfinite(), 0)
+
+
+def _may_lose(memory: Memory) -> bool:
+    """Whether a real tensor might lack its history. Compiled code cannot leave `inference_mode`."""
+    return torch.compiler.is_compiling() and memory.value.is_tracked and not torch.is_grad_enabled()
 
 
 def _class() -> type[Logits]:

@@ -5,7 +5,7 @@ it would, and the strides tell which axis holds the classes.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from tokenloss.lazy.folding import some_classes
 from tokenloss.lazy.nodes import Joined, Node, joined, pieces, step, take
 from tokenloss.lazy.positions import Classes, Positions, contiguous_strides, grid, listed, run
 from tokenloss.lazy.values import Value, combined
-from tokenloss.torch_compat import surely
+from tokenloss.torch_compat import history, surely
 
 _MOST_CODEBOOKS = 64
 
@@ -66,6 +66,10 @@ class Memory:
         value: all of it. A write in place replaces this.
         edits: how many writes there have been.
         real: the real tensor, once something has needed it. It then stands for `value`.
+        base: a weak reference to the tensor that the views were made from.
+        hooked_links: the way back through the last view that got a hook, if that is not the base.
+        view_hooks: the hooks that can still tell their view's gradient from that of the others.
+        has_lazy_readers: whether a gradient may come that does not pass through `real`.
         is_from_function: whether a custom `autograd.Function` computed it.
         is_replayed: whether a checkpoint has used it. Its second run must find it lazy too.
     """
@@ -76,9 +80,18 @@ class Memory:
         self.size = math.prod(self.layout.shape)
         self.real: Tensor | None = None
         self.real_history: object = None
+        self.base: Any = None
+        self.hooked_links: Any = None
+        self.view_hooks: list[int] = []
+        self.has_lazy_readers = False
         self.is_from_function = self.is_replayed = False
         # Between two classes of a token lie the tokens of the axes behind the class axis.
         self._inner = self.layout.strides[value.axis]
+
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether autograd has recorded a change in place to the real tensor."""
+        return self.real is not None and history(self.real) is not self.real_history
 
     def place(self, layout: Layout) -> Place | None:
         """None if the view mixes classes and tokens."""

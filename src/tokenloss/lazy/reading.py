@@ -122,6 +122,7 @@ def operands_of(leaf: Leaf, value: Value) -> LogitsSource:
         return root.values
     if not torch.compiler.is_compiling():
         return gradient.operands(leaf, value.links[leaf.port])
+    root.was_traced = True
     root.note_bypass()
     return root.source
 

@@ -32,6 +32,7 @@ class Root:
         port: where gradients are sent, or None if no operand needs one.
         is_output: whether a module returned these logits. Wrappers such as FSDP hook into those.
         is_intercepted: whether a hook or a custom Function may lie on a gradient's way here.
+        was_traced: whether compiled code has read these logits, with gradients.
         last_bypass: a new object each time that compiled code sends a gradient straight here.
         shared: the statistics that have been computed, for each transform.
         children: heads that were made of some of this one's classes.
@@ -52,7 +53,7 @@ class Root:
         self.tokens = math.prod(source.inputs.shape[:-1])
         self.is_output = self.has_loss = self.is_held = self.is_intercepted = False
         self.last_bypass: object = None
-        self.gave_raw = False
+        self.gave_raw = self.was_traced = False
         self.floors: dict[Transform, Tensor] = {}
         self.shared: dict[Transform, Any] = {}
         self.pins: dict[tuple, Pins] = {}
@@ -88,7 +89,8 @@ class Root:
         """The root of logits that an operation made from other operands."""
         child = Root(source, self.options, self.observer, is_private)
         child.is_output = self.is_output
-        child._head, child._depth = self._head, self._depth + 1
+        if not torch.compiler.is_compiling():
+            child._head, child._depth = self._head, self._depth + 1
         return child
 
     # Owning the operands

@@ -4,9 +4,9 @@ DDP, FSDP, DeepSpeed and Accelerate all do. This class adds only what being a te
 place in the autograd graph, and an answer for operations that autograd runs by itself.
 """
 
+import math
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,14 +15,14 @@ from torch.nn import Parameter
 
 from tokenloss import torch_compat
 from tokenloss.lazy import dispatch, gradient  # noqa: F401 (dispatch adds the methods)
-from tokenloss.lazy.gradient import Links, Pending, Spec
+from tokenloss.lazy.autograd import add_hook
+from tokenloss.lazy.gradient import Links
 from tokenloss.lazy.logits import Logits
 from tokenloss.lazy.memory import Layout, Memory
 from tokenloss.lazy.nodes import Formula, Port, with_ports
 from tokenloss.lazy.positions import run
-from tokenloss.lazy.real_gradient import RealGradient, job_maker
+from tokenloss.lazy.real_gradient import job_maker
 from tokenloss.lazy.root import Root
-from tokenloss.lazy.rules import Call
 from tokenloss.lazy.stored import note_view
 from tokenloss.lazy.tracing import prepare_compiler
 from tokenloss.lazy.trees import found_in, replace
@@ -57,22 +57,30 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         self._retained: Tensor | None = None
         self._known_state = False, 0
         self._last_bypass = self._root.last_bypass  # Only a later one can have gone round it.
+        self._join_memory()
         if torch_compat.is_inside_autograd_function():
             self._intercept()
         note_view(self)
+
+    def _join_memory(self) -> None:
+        """The first tensor to show all of a memory is its base. Views with a history keep that."""
+        memory, base = self._memory, None
+        if not self._is_detached:
+            base = memory.base and memory.base()
+            if base is None and math.prod(self._layout.shape) == memory.size:
+                memory.base = weakref.ref(self)
+        self._held_base = base
 
     @staticmethod
     def _leave_graph(outputs: tuple["LogitsTensor", ...]) -> None:
         """A graph has made these. So far they have only the attributes of `Logits`."""
         for root in {root for x in outputs if x._is_tracked for root in x._roots}:
             root.note_bypass()
-        bases: dict[Memory, LogitsTensor] = {}
         for logits in sorted(outputs, key=lambda x: x._layout != x._memory.layout):
             memory = logits._memory
-            torch_compat.swap_contents(
-                logits, LogitsTensor.__new__(LogitsTensor, memory, logits._layout)
-            )
-            if memory.real is not None and _is_rewritten(memory):  # Older views lack that history.
+            shaped = LogitsTensor.__new__(LogitsTensor, memory, logits._layout)
+            torch_compat.swap_contents(logits, shaped)
+            if memory.real is not None and memory.is_rewritten:  # Older views lack that history.
                 memory.real_history = torch_compat.history(memory.real)
                 memory.edits += 1
             memory.is_from_function |= torch_compat.is_inside_autograd_function()
@@ -81,10 +89,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
                 gradient.rejoin(logits._real(None), logits)
                 logits._known_state = logits._state()
             elif logits._is_tracked:
-                with torch_compat.recording():
-                    logits._follow(bases.get(memory, logits)._links())
-                if logits._layout == memory.layout:
-                    bases.setdefault(memory, logits)
+                logits._links()
 
     def _intercept(self) -> None:
         """Compiled code would miss a hook or a custom Function, so it must leave these alone."""
@@ -135,7 +140,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
             if (is_intercepted and torch.is_grad_enabled()) or (
                 self._root.is_output and torch_compat.may_break_graph()
             ):
-                _break_graph()
+                torch_compat.break_graph()
             return
         if torch_compat.has_saved_tensor_hooks() and torch_compat.checkpoint_depth():
             self._memory.is_replayed = True
@@ -145,11 +150,29 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
             self._expect_real_gradient()
 
     def _links(self) -> Links:
+        """After a write, a view takes a new history from its base, as a real one does."""
         if self._stand_in is not None:
             return self._stand_in._links()
-        if self._ports and self._edits == self._memory.edits:
-            return dict.fromkeys(self._ports, self)
-        return super()._links()
+        if self._is_detached:
+            return self._links_of_base()
+        if not self._ports or self._edits != self._memory.edits:
+            is_base = self._is_base()
+            with torch_compat.recording():
+                self._follow(super()._links_of_base() if is_base else self._links_of_base())
+        return dict.fromkeys(self._ports, self)
+
+    def _links_of_base(self) -> Links:
+        base = self._memory.base and self._memory.base()
+        if base is not None:
+            return base._links()
+        return self._links() if self._is_current() else super()._links_of_base()
+
+    def _is_base(self) -> bool:
+        return self._memory.base is not None and self._memory.base() is self
+
+    def _is_current(self) -> bool:
+        """Whether its own history includes every write."""
+        return bool(self._ports) and self._edits == self._memory.edits
 
     def _follow(self, links: Links) -> None:
         if self._stand_in is not None:
@@ -161,6 +184,10 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         return None
 
     def _become(self, view: Logits) -> Logits:
+        old = self if self._stand_in is None else self._stand_in
+        if old._is_base():  # `view` takes over that part too.
+            self._memory.base = None
+            view._join_memory()
         self._stand_in = view
         return super()._become(view)
 
@@ -178,14 +205,25 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         memory = self._memory
         self._intercept()
         if not self._known_state[0]:
-            if self._is_tracked and not torch_compat.is_inside_autograd_function():
+            if self._is_tracked:
                 raise _changed_in_place()
             return
-        if self._stand_in is not None or self._edits != memory.edits or _is_rewritten(memory):
+        if self._stand_in is not None or self._edits != memory.edits or memory.is_rewritten:
             raise _changed_in_place()
-        node = self._own("grad_fn")
+        node, memory.has_lazy_readers = self._own("grad_fn"), True
         if hasattr(node, "routes") or hasattr(node, "root"):
             node.job_for = job_maker(self)
+
+    def _adopt_write(self) -> None:
+        """A custom Function has changed this tensor in place, and every view must follow."""
+        memory, state = self._memory, self._state()
+        if state == self._known_state or not state[0] or self._is_detached:
+            return
+        self._known_state, real = state, self._real_memory("an autograd.Function")
+        with torch_compat.recording():
+            real.copy_(gradient.rejoin(self, real.detach().clone()))
+        memory.real_history, memory.has_lazy_readers = torch_compat.history(real), False
+        self._edits = memory.edits = memory.edits + 1
 
     def _adopt_history(self) -> None:
         """A custom Function has returned this tensor, so gradients must now pass through it."""
@@ -212,65 +250,8 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         node = with_ports(value.node, lambda port: ports.setdefault(port, Port(port)))
         Logits.__init__(self, Memory(value._replace(node=node, is_tracked=True, links={})), layout)
         self._ports, self._edits = tuple(ports.values()), 0
-        self._hook(lambda _: None)  # The Function's backward may want to read the gradient.
-
-    def _hook(self, hook: Callable[[Tensor], Any]) -> Any:
-        """`hook` gets a gradient that is computed if it is used."""
-        real, accumulates = RealGradient.of(self), self._root.options.accumulate
-
-        @torch_compat.never_compiled_alone
-        def wrapped(given: Tensor | None) -> Tensor | None:
-            if isinstance(given, Pending) and real is not None:
-                given.compute = real.compute
-            result = hook(given)  # type: ignore[arg-type]
-            if result is None or result is given:
-                return None
-            if accumulates:  # Part of the gradient is in the weight's `.grad` by now.
-                raise RuntimeError(
-                    "accumulate=True cannot be used with a hook that replaces the gradient of lazy "
-                    "logits. Leave out accumulate, or put the hook on logits.materialize()."
-                )
-            if isinstance(result, Pending) or not isinstance(given, Pending) or is_leaf:
-                return result
-            if real is None:
-                raise gradient.unavailable("a hook")
-            return Pending.make(Spec.of(given), real.replaced(given.parts, result))
-
-        self._intercept()
-        is_leaf = self._own("is_leaf")
-        with torch_compat.without_torch_function():
-            return Tensor.register_hook(self, wrapped)
-
-    @staticmethod
-    def _about_graph(call: Call) -> Any:
-        if torch.compiler.is_compiling():
-            _break_graph()
-        name, function = call.name, call.function
-        if function is torch.autograd.grad:
-            return _gradients(*call.args, **call.kwargs)
-        if name == "backward":
-            return _backward(function, call.args, call.kwargs)
-        retained = getattr(call.args[0], "_retained", None)
-        if name == "grad" and retained is not None and len(call.args) == 1:
-            return retained
-        args, kwargs = call.args, call.kwargs
-        if torch_compat.has_torch_function():  # Otherwise PyTorch asks about this very tensor.
-            sees_gradient = name in ("register_hook", "retain_grad")
-            args, kwargs = replace(
-                (args, kwargs), Logits, _observed if sees_gradient else _in_graph
-            )
-        first = args[0]
-        if not isinstance(first, LogitsTensor):
-            return function(*args, **kwargs)
-        if name in ("register_hook", "retain_grad"):
-            if not first._is_tracked:
-                raise RuntimeError(f"{name} needs a tensor that requires a gradient.")
-            return first._hook(args[1] if name == "register_hook" else _retainer(first))
-        with torch_compat.without_torch_function():
-            own = getattr(Tensor, name)
-            if callable(own):
-                return own(*args, **kwargs)
-            return own.__get__(first) if len(args) == 1 else own.__set__(*args)
+        self._join_memory()
+        add_hook(self, lambda _: None)  # The Function's backward may want to read the gradient.
 
 
 Logits._eager_class = LogitsTensor
@@ -293,99 +274,8 @@ def of_root(root: Root) -> Logits:
     return logits
 
 
-def as_tensor(logits: Logits) -> Tensor:
-    """The same logits as a tensor: a lazy one if they are still lazy, and otherwise real."""
-    return logits if logits._memory.real is None else logits._real(None)  # type: ignore[return-value]
-
-
-def _in_graph(logits: Logits) -> Tensor:
-    """The tensor that has the present history of these logits."""
-    logits._prepare()
-    if logits._memory.real is None:
-        if logits._stand_in is not None:
-            return _in_graph(logits._stand_in)
-        if logits._is_tracked and logits._edits != logits._memory.edits:
-            with torch_compat.recording():
-                logits._follow(logits._links())
-    return as_tensor(logits)
-
-
-def _observed(logits: Logits) -> Tensor:
-    """The tensor through which all the gradient of these logits passes."""
-    logits._prepare()
-    memory, root = logits._memory, logits._root
-    if logits._last_bypass is not root.last_bypass:
-        raise RuntimeError(
-            "Compiled code has used these lazy logits, and its gradient goes straight to the head. "
-            "To see the gradient of the logits, give that code logits.materialize()."
-        )
-    # Earlier readers went through the lazy tensor, and so does the real one.
-    is_both = memory.real is not None and not _is_rewritten(memory) and root.readers > 1
-    is_current = logits._ports and logits._edits == memory.edits
-    if is_both and is_current and logits._layout == memory.layout:
-        return logits  # type: ignore[return-value]
-    return _in_graph(logits)
-
-
-def _is_rewritten(memory: Memory) -> bool:
-    """Whether autograd has recorded a change in place to the real tensor."""
-    return memory.real is not None and torch_compat.history(memory.real) is not memory.real_history
-
-
-def _backward(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    """`backward`, for outputs that may be lazy. A real gradient for them becomes a job."""
-    args, kwargs = replace((args, kwargs), Logits, _as_output)
-    with torch_compat.without_torch_function():
-        return (function if function is torch.autograd.backward else Tensor.backward)(
-            *args, **kwargs
-        )
-
-
-def _as_output(logits: Logits) -> Tensor:
-    if logits._has_few_classes() or logits._place() is None:
-        return logits._real("backward")
-    tensor = _in_graph(logits)
-    if isinstance(tensor, LogitsTensor):
-        tensor._expect_real_gradient()
-    return tensor
-
-
-def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple:
-    """`torch.autograd.grad`. The gradient of a lazy input is computed in full."""
-
-    outputs, wanted = replace(outputs, Logits, _as_output), replace(inputs, Logits, _observed)
-    with torch_compat.without_torch_function():
-        found = torch.autograd.grad(outputs, wanted, **options)
-    results = []
-    for logits, result in zip(wanted, found, strict=True):
-        if isinstance(result, Pending):
-            real = RealGradient.of(logits) if isinstance(logits, Logits) else None
-            if real is None:
-                raise gradient.unavailable("torch.autograd.grad")
-            result = real.compute(result.parts)
-        results.append(result)
-    return tuple(results)
-
-
-def _retainer(logits: LogitsTensor) -> Callable[[Tensor], None]:
-    owner = weakref.ref(logits)
-
-    def retain(given: Tensor) -> None:
-        if (logits := owner()) is not None and given is not None:
-            logits._retained = (
-                given * 1 if logits._retained is None else logits._retained + given * 1
-            )
-
-    return retain
-
-
 def _changed_in_place() -> RuntimeError:
     return RuntimeError(
-        "These lazy logits were changed in place through another view, and an autograd.Function or "
+        "These lazy logits were changed in place or given a hook, and an autograd.Function or "
         "TorchScript would miss that in its gradient. Pass it logits.clone()."
     )
-
-
-@torch_compat.breaks_graph
-def _break_graph() -> None:
-    pass

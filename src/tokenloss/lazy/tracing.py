@@ -31,9 +31,13 @@ def _patch() -> None:
 
     graphs: Any = output_graph.OutputGraph
     builtins: Any = variables.BuiltinVariable
+    operations: Any = variables.TorchInGraphFunctionVariable
+    filters: Any = variables.functions.TreeMapOnlyFunctionVariable
     functions: Any = variables.AutogradFunctionVariable
     graphs.codegen_suffix = _with_tensors_as_outputs(graphs.codegen_suffix)
-    builtins.call_function = _with_own_operators(builtins.call_function)
+    builtins.call_function = _with_tensor_class(_with_own_operators(builtins.call_function))
+    operations.call_function = _with_tensor_class(operations.call_function)
+    filters._matches_allowed_type = _with_tensor_leaves(filters._matches_allowed_type)
     functions.call_apply = _with_real_logits(functions.call_apply)
 
 
@@ -74,6 +78,31 @@ def _finish(*outputs: Logits) -> None:
     Logits._eager_class._leave_graph(outputs)
 
 
+def _with_tensor_class(call_function: Callable[..., Any]) -> Callable[..., Any]:
+    """Code that tests for a tensor must take the same branch as it does eagerly."""
+
+    def trace(callee: Any, tracer: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        function = getattr(callee, "fn", None) or getattr(callee, "value", None)
+        if (function is isinstance or function is torch.is_tensor) and args and _is_logits(args[0]):
+            kind = args[1].as_python_constant() if function is isinstance else Tensor
+            answer = issubclass(Logits._eager_class, kind)
+            return torch._dynamo.variables.ConstantVariable.create(answer)
+        return call_function(callee, tracer, args, kwargs)
+
+    return trace
+
+
+def _with_tensor_leaves(matches: Callable[..., bool]) -> Callable[..., bool]:
+    """The same for `tree_map_only`, which the compiler does not trace but imitates."""
+
+    def test(selection: Any, leaf: Any) -> bool:
+        if _is_logits(leaf):
+            return issubclass(Logits._eager_class, selection.allowed_types)
+        return matches(selection, leaf)
+
+    return test
+
+
 def _with_own_operators(call_function: Callable[..., Any]) -> Callable[..., Any]:
     """The compiler would swap the operands of `logits @ x`, and make a copy for `logits += x`."""
 
@@ -106,4 +135,5 @@ def _is_logits(variable: Any) -> bool:
 
 
 def _real(logits: Logits) -> Logits | Tensor:
-    return logits._real("an autograd.Function") if logits._is_tracked else logits
+    """A copy, because the compiler skips a Function that returns a view of a graph's output."""
+    return logits._real("an autograd.Function").clone() if torch.is_grad_enabled() else logits

@@ -1,0 +1,182 @@
+"""Autograd's interface for lazy logits: hooks, `retain_grad`, `backward` and `torch.autograd.grad`.
+
+An observer sees all of a tensor's gradient, or gets an error.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenloss import torch_compat
+from tokenloss.lazy import gradient
+from tokenloss.lazy.gradient import Pending, Spec
+from tokenloss.lazy.logits import Logits
+from tokenloss.lazy.real_gradient import RealGradient
+from tokenloss.lazy.rules import Call
+from tokenloss.lazy.trees import replace
+
+_BYPASSED = (
+    "Compiled code has used these lazy logits, and its gradient goes straight to the head. To see "
+    "the gradient of the logits, give that code logits.materialize()."
+)
+
+
+def about_graph(call: Call) -> Any:
+    """Runs an operation that concerns the autograd graph, and not the values."""
+    if torch.compiler.is_compiling():
+        if call.name == "register_hook" and call.args[0]._root.was_traced:
+            _refuse_while_tracing()
+        torch_compat.break_graph()
+    name, function = call.name, call.function
+    if function is torch.autograd.grad:
+        return _gradients(*call.args, **call.kwargs)
+    if name == "backward":
+        return _backward(function, call.args, call.kwargs)
+    retained = getattr(call.args[0], "_retained", None)
+    if name == "grad" and retained is not None and len(call.args) == 1:
+        return retained
+    args, kwargs = call.args, call.kwargs
+    # Autograd clears the hooks of a tensor that a custom Function has marked dirty.
+    is_dirty = name == "_backward_hooks" and args[1:] == (None,)
+    if is_dirty and torch_compat.has_torch_function():
+        args[0]._adopt_write()
+    elif torch_compat.has_torch_function():  # Otherwise PyTorch asks about this very tensor.
+        sees_gradient = name in ("register_hook", "retain_grad")
+        args, kwargs = replace((args, kwargs), Logits, _observed if sees_gradient else _in_graph)
+    first = args[0]
+    if not isinstance(first, Logits):
+        return function(*args, **kwargs)
+    if name in ("register_hook", "retain_grad"):
+        if not first._is_tracked:
+            raise RuntimeError(f"{name} needs a tensor that requires a gradient.")
+        return add_hook(first, args[1] if name == "register_hook" else _retainer(first))
+    with torch_compat.without_torch_function():
+        own = getattr(Tensor, name)
+        if callable(own):
+            return own(*args, **kwargs)
+        return own.__get__(first) if len(args) == 1 else own.__set__(*args)
+
+
+def add_hook(logits: Any, hook: Callable[[Tensor], Any]) -> Any:
+    """`hook` gets a gradient that is computed if it is used."""
+    known, accumulates = RealGradient.of(logits), logits._root.options.accumulate
+    is_base, view_hooks = logits._is_base(), logits._memory.view_hooks
+
+    @torch_compat.never_compiled_alone
+    def wrapped(given: Tensor | None) -> Tensor | None:
+        if given is None:  # as for the history that a view had before a write
+            return None
+        real = known if is_base or id(hook) in view_hooks else None
+        if isinstance(given, Pending):
+            given.compute = real and real.compute
+        result = hook(given)
+        if result is None or result is given:
+            return None
+        if accumulates:  # Part of the gradient is in the weight's `.grad` by now.
+            raise RuntimeError(
+                "accumulate=True cannot be used with a hook that replaces the gradient of lazy "
+                "logits. Leave out accumulate, or put the hook on logits.materialize()."
+            )
+        if isinstance(result, Pending) or not isinstance(given, Pending) or is_leaf:
+            return result
+        if real is None:
+            raise gradient.unavailable("a hook")
+        return Pending.make(Spec.of(given), real.replaced(given.parts, result))
+
+    logits._intercept()
+    if not is_base:
+        view_hooks.append(id(hook))
+        with torch_compat.recording():
+            logits._memory.hooked_links = gradient.relayed(logits._links(), Spec.of(logits))
+    is_leaf = logits._own("is_leaf")
+    with torch_compat.without_torch_function():
+        return Tensor.register_hook(logits, wrapped)
+
+
+def as_tensor(logits: Logits) -> Tensor:
+    """The same logits as a tensor: a lazy one if they are still lazy, and otherwise real."""
+    return logits if logits._memory.real is None else logits._real(None)  # type: ignore[return-value]
+
+
+def _in_graph(logits: Logits) -> Tensor:
+    """The tensor that has the present history of these logits."""
+    logits._prepare()
+    if logits._memory.real is None:
+        if logits._stand_in is not None:
+            return _in_graph(logits._stand_in)
+        if logits._is_tracked:
+            logits._links()
+    return as_tensor(logits)
+
+
+def _observed(logits: Logits) -> Tensor:
+    """The tensor through which all the gradient of these logits passes."""
+    logits._prepare()
+    memory, root = logits._memory, logits._root
+    if logits._last_bypass is not root.last_bypass:
+        raise RuntimeError(_BYPASSED)
+    if memory.real is None or not logits._is_tracked or memory.is_rewritten:
+        return _in_graph(logits)
+    is_all = logits._layout == memory.layout
+    if not memory.has_lazy_readers and (is_all or not logits._has_views):
+        memory.edits += 1  # A Function that is given a lazy view would now go round the observer.
+        return _in_graph(logits)
+    if logits._is_base() and logits._is_current():  # The real tensor's gradient comes here too.
+        return logits  # type: ignore[return-value]
+    raise gradient.unavailable("this code")
+
+
+def _backward(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """`backward`, for outputs that may be lazy. A real gradient for them becomes a job."""
+    args, kwargs = replace((args, kwargs), Logits, _as_output)
+    with torch_compat.without_torch_function():
+        return (function if function is torch.autograd.backward else Tensor.backward)(
+            *args, **kwargs
+        )
+
+
+def _as_output(logits: Logits) -> Tensor:
+    if logits._has_few_classes() or logits._place() is None:
+        return logits._real("backward")
+    tensor = _in_graph(logits)
+    if isinstance(tensor, Logits):
+        tensor._expect_real_gradient()
+    return tensor
+
+
+def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple:
+    """`torch.autograd.grad`. The gradient of a lazy input is computed in full."""
+
+    outputs, wanted = replace(outputs, Logits, _as_output), replace(inputs, Logits, _observed)
+    with torch_compat.without_torch_function():
+        found = torch.autograd.grad(outputs, wanted, **options)
+    results = []
+    for logits, result in zip(wanted, found, strict=True):
+        if isinstance(result, Pending):
+            real = RealGradient.of(logits) if isinstance(logits, Logits) else None
+            if real is None:
+                raise gradient.unavailable("torch.autograd.grad")
+            result = real.compute(result.parts)
+        results.append(result)
+    return tuple(results)
+
+
+def _retainer(logits: Any) -> Callable[[Tensor], None]:
+    owner = weakref.ref(logits)
+
+    def retain(given: Tensor) -> None:
+        if (logits := owner()) is not None:
+            logits._retained = (
+                given * 1 if logits._retained is None else logits._retained + given * 1
+            )
+
+    return retain
+
+
+@torch.compiler.assume_constant_result
+def _refuse_while_tracing() -> None:
+    """An ordinary `raise` would only make the compiler run the caller eagerly."""
+    raise RuntimeError(_BYPASSED)
