@@ -1,6 +1,8 @@
 """Lazy logits that leave or enter a compiled graph keep their place in the autograd graph."""
 
 import dataclasses
+import subprocess
+import sys
 from typing import NamedTuple
 
 import pytest
@@ -168,10 +170,17 @@ def test_compiled_code_does_not_go_round_a_hook_or_a_function(intercept, change)
     assert_as_on_real_logits(step)
 
 
-@pytest.mark.parametrize("use", [lambda z: z.logsumexp(-1), lambda z: z[1:]], ids=["read", "view"])
-def test_a_hook_that_comes_too_late_is_refused(use):
+@pytest.mark.parametrize(
+    "use",
+    [lambda z: z.logsumexp(-1), lambda z: z[1:], lambda z: z.div_(2)],
+    ids=["read", "view", "write"],
+)
+@pytest.mark.parametrize("bias", [False, True], ids=["plain", "with a bias"])
+def test_a_hook_that_comes_too_late_is_refused(use, bias):
     torch.compiler.reset()
     logits = tokenloss.Head(8, 50, lazy=True)(torch.randn(4, 8))
+    if bias:  # This makes a new head.
+        logits.add_(torch.ones(50))
     compiled(use)(logits)
     with pytest.raises(RuntimeError, match="goes straight to the head"):
         hooked(logits)
@@ -259,12 +268,24 @@ def test_a_compiled_read_without_gradients_keeps_their_history(mode):
     assert_as_on_real_logits(step)
 
 
-def test_a_hook_follows_a_compiled_write():
+def halve_without_gradients(z):
+    with torch.no_grad():
+        z.div_(2)
+    return z
+
+
+@pytest.mark.parametrize("use", [Logsumexp.apply, halve_without_gradients])
+def test_a_hook_outlasts_a_compiled_function_or_write(use):
     def step(make, hidden, wrap):
-        logits = make(hidden)
-        wrap(lambda z: z.div_(2))(logits)
-        loss = logits[1:].logsumexp(-1)
-        hooked(logits)
-        return loss
+        return wrap(lambda z: use(z), fullgraph=False)(hooked(make(hidden))).logsumexp(-1)
 
     assert_as_on_real_logits(step)
+
+
+def test_the_first_graph_of_a_process_takes_them_as_a_tensor():
+    code = """
+import torch, tokenloss
+logits = tokenloss.linear(torch.randn(4, 8), torch.randn(50, 8))
+assert torch.compile(lambda z, x: x + torch.is_tensor(z), backend="eager")(logits, torch.zeros(()))
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -27,7 +27,7 @@ _BYPASSED = (
 def about_graph(call: Call) -> Any:
     """Runs an operation that concerns the autograd graph, and not the values."""
     if torch.compiler.is_compiling():
-        if call.name == "register_hook" and call.args[0]._root.was_traced:
+        if call.name == "register_hook" and any([x.was_traced for x in call.args[0]._roots]):
             _refuse_while_tracing()
         torch_compat.break_graph()
     name, function = call.name, call.function
@@ -115,8 +115,8 @@ def _in_graph(logits: Logits) -> Tensor:
 def _observed(logits: Logits) -> Tensor:
     """The tensor through which all the gradient of these logits passes."""
     logits._prepare()
-    memory, root = logits._memory, logits._root
-    if logits._last_bypass is not root.last_bypass:
+    memory = logits._memory
+    if any(root.last_bypass.count >= logits._made_at.count for root in logits._roots):
         raise RuntimeError(_BYPASSED)
     if memory.real is None or not logits._is_tracked or memory.is_rewritten:
         return _in_graph(logits)

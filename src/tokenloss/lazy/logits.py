@@ -294,7 +294,10 @@ class Logits:
         memory.value, memory.edits = value, memory.edits + 1
         if new.classes == value.classes:
             self._known_rows = memory.edits, own.rows
-        if value.is_tracked and not torch.compiler.is_compiling():
+        if value.is_tracked and torch.compiler.is_compiling():
+            for root in self._roots:  # The new value has no links, so it leads straight to them.
+                root.note_bypass()
+        elif value.is_tracked:
             with recording():
                 links = gradient.relayed(value.links, gradient.Spec.of(value))
             gradient.note_readers(*[x for x in value.links.values() if not self._shares_with(x)])

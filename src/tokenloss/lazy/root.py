@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -23,6 +24,10 @@ from tokenloss.torch_compat import has_saved_tensor_hooks, version
 _MOST_KEPT, _MOST_KEPT_ON_A_CPU = 3 * 2**30, 2**29  # bytes of logits, if there is no budget
 SQUARE = 256  # the side of the pieces in which a CPU upcasts a 16-bit matmul
 
+_NEVER = SimpleNamespace(count=-1)
+clock = SimpleNamespace(now=SimpleNamespace(count=0))
+"""Counts lazy tensors. The count is boxed, so that the compiler does not specialise on it."""
+
 
 class Root:
     """
@@ -33,7 +38,7 @@ class Root:
         is_output: whether a module returned these logits. Wrappers such as FSDP hook into those.
         is_intercepted: whether a hook or a custom Function may lie on a gradient's way here.
         was_traced: whether compiled code has read these logits, with gradients.
-        last_bypass: a new object each time that compiled code sends a gradient straight here.
+        last_bypass: when compiled code last led a gradient straight here, by the `clock`.
         shared: the statistics that have been computed, for each transform.
         children: heads that were made of some of this one's classes.
         gave_raw: whether a logit, a logsumexp or the like has been read.
@@ -52,7 +57,7 @@ class Root:
         self.port = Port() if any(self.needs_grad) else None
         self.tokens = math.prod(source.inputs.shape[:-1])
         self.is_output = self.has_loss = self.is_held = self.is_intercepted = False
-        self.last_bypass: object = None
+        self.last_bypass = _NEVER
         self.gave_raw = self.was_traced = False
         self.floors: dict[Transform, Tensor] = {}
         self.shared: dict[Transform, Any] = {}
@@ -113,7 +118,7 @@ class Root:
         self.set_spent(False)
 
     def note_bypass(self) -> None:
-        self.last_bypass = []  # A counter would make the compiler start again for each value.
+        self.last_bypass = clock.now
 
     def set_spent(self, is_spent: bool) -> None:
         if not torch.compiler.is_compiling() and (found := watch_of(self.source)) is not None:

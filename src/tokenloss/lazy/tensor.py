@@ -7,6 +7,7 @@ place in the autograd graph, and an answer for operations that autograd runs by 
 import math
 import sys
 import weakref
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,9 +23,9 @@ from tokenloss.lazy.memory import Layout, Memory
 from tokenloss.lazy.nodes import Formula, Port, with_ports
 from tokenloss.lazy.positions import run
 from tokenloss.lazy.real_gradient import job_maker
-from tokenloss.lazy.root import Root
+from tokenloss.lazy.root import Root, clock
 from tokenloss.lazy.stored import note_view
-from tokenloss.lazy.tracing import prepare_compiler
+from tokenloss.lazy.tracing import Tripwire, prepare_compiler
 from tokenloss.lazy.trees import found_in, replace
 from tokenloss.lazy.values import Value
 
@@ -36,6 +37,8 @@ _NO_MEMORY = (
 
 class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
     """`Logits` that are also a tensor, with no memory. The tensor is its own link."""
+
+    __tensor_flatten__ = Tripwire()  # The compiler looks for this as soon as it is given one.
 
     @staticmethod
     def __new__(cls, memory: Memory, layout: Layout, is_detached: bool = False) -> "LogitsTensor":
@@ -56,7 +59,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         self._stand_in: Logits | None = None  # which has the history that this tensor cannot take
         self._retained: Tensor | None = None
         self._known_state = False, 0
-        self._last_bypass = self._root.last_bypass  # Only a later one can have gone round it.
+        self._made_at = clock.now = SimpleNamespace(count=clock.now.count + 1)
         self._join_memory()
         if torch_compat.is_inside_autograd_function():
             self._intercept()
@@ -135,11 +138,8 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
 
     def _prepare(self) -> None:
         if torch.compiler.is_compiling():
-            prepare_compiler()
             is_intercepted = any([root.is_intercepted for root in self._roots])
-            if (is_intercepted and torch.is_grad_enabled()) or (
-                self._root.is_output and torch_compat.may_break_graph()
-            ):
+            if is_intercepted or (self._root.is_output and torch_compat.may_break_graph()):
                 torch_compat.break_graph()
             return
         if torch_compat.has_saved_tensor_hooks() and torch_compat.checkpoint_depth():

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -23,6 +23,16 @@ _METHODS = {
 def prepare_compiler() -> None:
     """Runs while the compiler traces. Loading the compiler any earlier would take seconds."""
     _patch()
+
+
+class Tripwire:
+    """An attribute that seems not to exist. It prepares the compiler if that looks for it."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> NoReturn:
+        if torch._guards.TracingContext.try_get() and not _patch.cache_info().currsize:
+            _patch()  # The compiler may be inside one of the old methods, so it must start again.
+            raise torch._dynamo.exc.RestartAnalysis(restart_reason="lazy logits")
+        raise AttributeError
 
 
 @functools.cache
@@ -136,4 +146,5 @@ def _is_logits(variable: Any) -> bool:
 
 def _real(logits: Logits) -> Logits | Tensor:
     """A copy, because the compiler skips a Function that returns a view of a graph's output."""
+    logits._prepare()
     return logits._real("an autograd.Function").clone() if torch.is_grad_enabled() else logits
