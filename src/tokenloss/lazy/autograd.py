@@ -1,6 +1,6 @@
 """Autograd's interface for lazy logits: hooks, `retain_grad`, `backward` and `torch.autograd.grad`.
 
-An observer sees all of a tensor's gradient, or gets an error.
+Each of them sees all of a tensor's gradient, or gets an error.
 """
 
 import weakref
@@ -122,7 +122,7 @@ def _observed(logits: Logits) -> Tensor:
         return _in_graph(logits)
     is_all = logits._layout == memory.layout
     if not memory.has_lazy_readers and (is_all or not logits._has_views):
-        memory.edits += 1  # A Function that is given a lazy view would now go round the observer.
+        memory.edits += 1  # A Function that is given a lazy view would now go round the hook.
         return _in_graph(logits)
     if logits._is_base() and logits._is_current():  # The real tensor's gradient comes here too.
         return logits  # type: ignore[return-value]

@@ -145,7 +145,7 @@ def _in_place(call: Call) -> Logits | None:
         if items and target._layout == logits._layout:
             target = logits
         is_itself = logits._shares_with(source) and source._layout == target._layout
-        if not is_itself:  # It is after `z[0] += 1`.
+        if not is_itself:  # `z[0] += 1` ends by assigning a view to itself.
             apply("copy_", _copy, (target, source), {})
         return logits
     place, memory = logits._place(), logits._memory

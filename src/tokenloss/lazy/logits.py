@@ -146,7 +146,7 @@ class Logits:
         return value._replace(links={} if torch.compiler.is_compiling() else self._links())
 
     def _of_base(self, links: gradient.Links | None = None) -> Value:
-        """The value of all the memory, with the base's way back, or else with `links`."""
+        """The value of all the memory, with `links` if given, or else with the base's way back."""
         value = self._memory.value
         if value.is_tracked and not torch.compiler.is_compiling():
             return value._replace(links=links or self._links_of_base())

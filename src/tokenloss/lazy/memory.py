@@ -68,7 +68,8 @@ class Memory:
         real: the real tensor, once something has needed it. It then stands for `value`.
         base: a weak reference to the tensor that the views were made from.
         hooked_links: the way back through the last view that got a hook, if that is not the base.
-        view_hooks: the hooks that can still tell their view's gradient from that of the others.
+        view_hooks: the ids of the hooks on views. Emptied when the memory becomes real, because
+            a view's gradient is then mixed with that of the other views.
         has_lazy_readers: whether a gradient may come that does not pass through `real`.
         is_from_function: whether a custom `autograd.Function` computed it.
         is_replayed: whether a checkpoint has used it. Its second run must find it lazy too.

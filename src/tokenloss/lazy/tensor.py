@@ -66,7 +66,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         note_view(self)
 
     def _join_memory(self) -> None:
-        """The first tensor to show all of a memory is its base. Views with a history keep that."""
+        """The first tensor to show all of a memory is its base. Its views keep it alive."""
         memory, base = self._memory, None
         if not self._is_detached:
             base = memory.base and memory.base()
