@@ -67,7 +67,7 @@ def add_hook(logits: Any, hook: Callable[[Tensor], Any]) -> Any:
 
     @torch_compat.never_compiled_alone
     def wrapped(given: Tensor | None) -> Tensor | None:
-        if given is None:  # as for the history that a view had before a write
+        if given is None:  # After a write, the old node of a view runs with no gradient.
             return None
         real = known if is_base or id(hook) in view_hooks else None
         if isinstance(given, Pending):
@@ -122,7 +122,7 @@ def _observed(logits: Logits) -> Tensor:
         return _in_graph(logits)
     is_all = logits._layout == memory.layout
     if not memory.has_lazy_readers and (is_all or not logits._has_views):
-        memory.edits += 1  # A Function that is given a lazy view would now go round the hook.
+        memory.edits += 1  # Makes a later Function raise, since it would skip the hook.
         return _in_graph(logits)
     if logits._is_base() and logits._is_current():  # The real tensor's gradient comes here too.
         return logits  # type: ignore[return-value]

@@ -261,7 +261,7 @@ def _add_method(name: str) -> None:
 
     @never_compiled_alone
     def method(self: Logits, *args: Any, **kwargs: Any) -> Any:
-        # From the table, so that compiled code can find the function again for its outputs.
+        # Compiled code can return logits that hold a function from a table, but not a closure.
         return apply(name, _METHODS[name], (self, *args), kwargs)
 
     _METHODS[name] = function

@@ -210,7 +210,7 @@ def note_readers(*links: Any) -> None:
 
 
 def relayed(links: Links, spec: Spec) -> Links:
-    """The same way back, but it does not keep the tensors in `links` alive."""
+    """Links to the same ports, which do not keep the tensors in `links` alive."""
     return dict.fromkeys(links, follow(links, Pending.make(spec)))
 
 

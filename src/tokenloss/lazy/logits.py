@@ -240,7 +240,7 @@ class Logits:
             with _recording():
                 memory.real = reading.real_memory(self._of_base(memory.hooked_links))
             if not torch.compiler.is_compiling():
-                # It must not be a view, or its hooks would miss gradients after a write.
+                # `rejoin` gives a tensor that is not a view. Hooks on a view can miss gradients.
                 memory.real = gradient.rejoin(memory.real, memory.real.detach())
                 memory.real_history, memory.has_lazy_readers = history(memory.real), had_readers
                 memory.view_hooks.clear()
@@ -295,7 +295,7 @@ class Logits:
         if new.classes == value.classes:
             self._known_rows = memory.edits, own.rows
         if value.is_tracked and torch.compiler.is_compiling():
-            for root in self._roots:  # The new value has no links, so it leads straight to them.
+            for root in self._roots:  # The gradient will now go straight to these roots.
                 root.note_bypass()
         elif value.is_tracked:
             with recording():
@@ -335,7 +335,10 @@ def _with_values(rows: Tensor, values: Tensor) -> Tensor:
 
 
 def _may_lose(memory: Memory) -> bool:
-    """Whether a real tensor might lack its history. Compiled code cannot leave `inference_mode`."""
+    """Whether a real tensor that is made now might get no autograd history.
+
+    Compiled code that runs without gradients may be under `inference_mode`, and cannot leave it.
+    """
     return torch.compiler.is_compiling() and memory.value.is_tracked and not torch.is_grad_enabled()
 
 

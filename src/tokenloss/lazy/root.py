@@ -26,7 +26,7 @@ SQUARE = 256  # the side of the pieces in which a CPU upcasts a 16-bit matmul
 
 _NEVER = SimpleNamespace(count=-1)
 clock = SimpleNamespace(now=SimpleNamespace(count=0))
-"""Counts lazy tensors. The count is boxed, so that the compiler does not specialise on it."""
+"""Counts the lazy tensors made so far. A bare int would cause a new compilation for each value."""
 
 
 class Root:
@@ -38,7 +38,8 @@ class Root:
         is_output: whether a module returned these logits. Wrappers such as FSDP hook into those.
         is_intercepted: whether a hook or a custom Function may lie on a gradient's way here.
         was_traced: whether compiled code has read these logits, with gradients.
-        last_bypass: when compiled code last led a gradient straight here, by the `clock`.
+        last_bypass: the `clock` when compiled code last used the operands directly. A hook on
+            a tensor that is older would miss that gradient.
         shared: the statistics that have been computed, for each transform.
         children: heads that were made of some of this one's classes.
         gave_raw: whether a logit, a logsumexp or the like has been read.

@@ -38,7 +38,7 @@ _NO_MEMORY = (
 class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
     """`Logits` that are also a tensor, with no memory. The tensor is its own link."""
 
-    __tensor_flatten__ = Tripwire()  # The compiler looks for this as soon as it is given one.
+    __tensor_flatten__ = Tripwire()  # The compiler looks this up on each tensor subclass.
 
     @staticmethod
     def __new__(cls, memory: Memory, layout: Layout, is_detached: bool = False) -> "LogitsTensor":
@@ -76,7 +76,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
 
     @staticmethod
     def _leave_graph(outputs: tuple["LogitsTensor", ...]) -> None:
-        """A graph has made these. So far they have only the attributes of `Logits`."""
+        """Gives each output of a compiled graph its shape and its autograd history."""
         for root in {root for x in outputs if x._is_tracked for root in x._roots}:
             root.note_bypass()
         for logits in sorted(outputs, key=lambda x: x._layout != x._memory.layout):
@@ -185,7 +185,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
 
     def _become(self, view: Logits) -> Logits:
         old = self if self._stand_in is None else self._stand_in
-        if old._is_base():  # `view` takes over that part too.
+        if old._is_base():  # `view` becomes the base.
             self._memory.base = None
             view._join_memory()
         self._stand_in = view

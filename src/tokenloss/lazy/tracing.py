@@ -26,7 +26,7 @@ def prepare_compiler() -> None:
 
 
 class Tripwire:
-    """An attribute that seems not to exist. It prepares the compiler if that looks for it."""
+    """An attribute that is always missing. When the compiler looks it up, it gets our patches."""
 
     def __get__(self, instance: Any, owner: Any = None) -> NoReturn:
         if torch._guards.TracingContext.try_get() and not _patch.cache_info().currsize:
@@ -55,7 +55,7 @@ def _with_tensors_as_outputs(codegen_suffix: Callable[..., None]) -> Callable[..
     """Logits that outlive a graph must be tensors, or autograd and its hooks would not see them.
 
     After the graph has run, the compiler's code allocates each new object, puts it wherever it
-    belongs, and sets its attributes. We change the first step and add a fourth.
+    belongs, and sets its attributes. We make it allocate a tensor, and then call `_finish`.
     """
     from torch._dynamo import bytecode_transformation, source, variables
     from torch._dynamo.variables.base import AttributeMutationNew
