@@ -1,6 +1,7 @@
 """Drop-in names, for code written against the programs that this library replaces."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from tokenloss import engine
 from tokenloss.backends.protocol import filled
 from tokenloss.checks import check_bool, check_integer, check_number, check_tensor
 from tokenloss.engine.spec import Reduction, WeightedSum
-from tokenloss.logits import dense, unwrap, wrap
+from tokenloss.logits import describe_existing, unwrap, wrap
 from tokenloss.losses.cross_entropy import cross_entropy
 from tokenloss.losses.divergence import soft_cross_entropy
 from tokenloss.losses.keywords import ReductionName
@@ -80,7 +81,9 @@ def triton_cross_entropy_forward_backward(
     """
     check_bool("apply_loss_mask", apply_loss_mask)
     check_integer("target", target)
-    scaled = dense(logits, scale=check_number("logits_scale_factor", logits_scale_factor))
+    scaled: Any = describe_existing(
+        logits, check_number("logits_scale_factor", logits_scale_factor)
+    )
     if ignore_index < 0:
         target, mask, ignore_index = target.long().clamp(min=-1), None, -1
     else:

@@ -179,9 +179,24 @@ def dense(
     torch.Size([3, 100])
     """
     check_bool("overwrite", overwrite)
+    if isinstance(logits, Logits) and group is None and check_number("scale", scale) > 0:
+        return _transformed(logits, scale, softcap, vocab_size)
+    options = vocab_size, group, shard_sizes, overwrite, backend
+    return of_root(Root(*describe_existing(logits, scale, softcap, *options), Observer()))
+
+
+def describe_existing(
+    logits: Logits | Tensor,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    vocab_size: int | None = None,
+    group: Any = None,
+    shard_sizes: Sequence[int] | None = None,
+    overwrite: bool = False,
+    backend: str = "auto",
+) -> Described:
+    """What `dense` stands for. A loss that takes it at once needs no fingerprint."""
     if isinstance(logits, Logits):
-        if group is None and check_number("scale", scale) > 0:
-            return _transformed(logits, scale, softcap, vocab_size)
         logits = _real(logits, "dense")
     if is_distributed(logits) and group is not None and shard_sizes is None:
         shard_sizes = shards.chunk_sizes(logits.shape[-1], group)
@@ -197,7 +212,7 @@ def dense(
     options = Options(backend, overwrite=overwrite)
     shard = shards.locate(logits.shape[-1], group, shard_sizes, logits.device)
     source = existing(logits)._replace(scale=scale, softcap=softcap, shard=shard)
-    return of_root(Root(*_make(source, vocab_size, options), Observer()))
+    return _make(source, vocab_size, options)
 
 
 def unwrap(logits: Logits | Tensor, name: str = "logits") -> tuple[LogitsSource, Options]:
@@ -208,6 +223,8 @@ def unwrap(logits: Logits | Tensor, name: str = "logits") -> tuple[LogitsSource,
         return _unwrap_lazy(logits, name)
     if not isinstance(logits, Tensor):
         raise TypeError(f"{name} must be a tensor or a Logits, but is {describe(logits)}.")
+    if is_distributed(logits):
+        raise TypeError(f"{name} is a DTensor. Pass dense({name}, group=...), naming its ranks.")
     _check_values(name, logits)
     return existing(logits if torch.is_grad_enabled() else logits.detach()), Options()
 
@@ -276,8 +293,6 @@ def _check_values(
 ) -> None:
     check_floating(name, tensor)
     check_untransformed(name, tensor)
-    if is_distributed(tensor):
-        raise TypeError(f"{name} is a DTensor. Pass dense({name}, group=...), naming its ranks.")
     if not tensor.dim():
         raise ValueError(f"{name} must have at least one axis, but is a scalar.")
     if beside is not None and tensor.device != beside.device:

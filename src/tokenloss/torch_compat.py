@@ -1,4 +1,4 @@
-"""Every use of a private PyTorch API, and every test of PyTorch's version."""
+"""Private PyTorch APIs and tests of PyTorch's version. `lazy/tracing.py` has those of Dynamo."""
 
 import contextlib
 import functools
@@ -26,6 +26,9 @@ has_torch_function = torch._C._is_torch_function_enabled
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 assert_on_device = torch._assert_async
 """Fails the device if a 0-d condition is false. CUDA refuses a message of over 254 characters."""
+is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
+"""Whether a tensor comes from a `torch.func` transform."""
+backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
 collate_functions = default_collate_fn_map
 is_backward_batched = functools.partial(
     torch._C._dispatch_tls_is_dispatch_key_included, torch._C._dispatch_key_parse("VmapMode")
@@ -40,11 +43,6 @@ def autograd_in_operator() -> contextlib.AbstractContextManager:
 def is_in_forward_mode() -> bool:
     """Whether any tensor may carry a tangent."""
     return forward_ad._current_level >= 0
-
-
-def is_transformed(tensor: Tensor) -> bool:
-    """Whether the tensor comes from a `torch.func` transform."""
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def process_group(name: str) -> Any:
@@ -115,10 +113,6 @@ def is_inside_autograd_function() -> bool:
     if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
         return False
     return not torch._C._is_fwd_grad_enabled()
-
-
-def backward_retains_graph() -> bool:
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
 
 
 def has_saved_tensor_hooks() -> bool:

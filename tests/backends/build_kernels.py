@@ -98,9 +98,12 @@ def every_kernel():
     reported = {"temperature": 0.7, "return_stats": ("entropy", "mean_logit", "argmax")}
     existing = tokenloss.dense(leaf(16, 16384), backend="triton")
 
-    from tokenloss.backends.triton import FUSING, _trial
+    from tokenloss.backends.triton import FUSING, _trial, checksums
 
     _trial[(1,)](0, **FUSING)
+    for dtype, places in (torch.int16, None), (torch.int64, target):
+        sums = torch.empty(16, 1, dtype=torch.int64)
+        checksums.checksums(torch.zeros(16, 256, dtype=dtype), places, sums, None)
     tokenloss.cross_entropy(head(), target).backward()
     tokenloss.cross_entropy(head(width=1024), target).backward()
     tokenloss.cross_entropy(head(), target, z_loss=0.1).backward()

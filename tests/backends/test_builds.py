@@ -12,6 +12,7 @@ import torch
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a card adds nothing to these")
 
 ROW_KERNELS = {
+    "_checksums",
     "_select",
     "_softmax",
     "_divergence",

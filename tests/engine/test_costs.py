@@ -88,7 +88,7 @@ def test_making_logits_computes_nothing():
     with Meter() as meter:
         logits = problem.lazy()
         logits[:, :-1]
-    assert (meter.products, meter.peak) == (0, copied_bytes(logits))
+    assert (meter.products, sum(meter.live.values())) == (0, copied_bytes(logits))
 
 
 # The loss, the options of the head, and those of the call.

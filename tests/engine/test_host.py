@@ -59,8 +59,8 @@ def events(fused):
 def unverified():
     """The comparison of a weight with its fingerprint belongs to lazy logits."""
     with (
-        mock.patch("tokenloss.engine.sides.verified", lambda source: source),
-        mock.patch("tokenloss.engine.listed.verified", lambda source: source),
+        mock.patch("tokenloss.engine.sides.verified", lambda source, _, room: source),
+        mock.patch("tokenloss.engine.listed.verified", lambda source, _: source),
     ):
         yield
 

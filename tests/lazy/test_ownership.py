@@ -16,6 +16,7 @@ import tokenloss
 from lazy import idioms
 from reference import HERE, make
 from tokenloss import _measure
+from tokenloss.backends.torch import TorchBackend
 from tokenloss.engine import fingerprint
 
 pytestmark = pytest.mark.filterwarnings("ignore:tokenloss")
@@ -193,6 +194,8 @@ CHANGES = {
     "in place": lambda x: x.detach()[5, 3].add_(1),
     "all through data": lambda x: x.data.mul_(0.9),
     "one row through data": lambda x: x.data[201].zero_(),
+    "one entry through data": lambda x: x.data[201, 20].add_(1e-9),
+    "two entries swapped": lambda x: x.data[201, 20:22].copy_(x.data[201, 20:22].flip(0)),
     "one column through data": lambda x: x.data[:, 13].zero_(),
     "freed": lambda x: x.untyped_storage().resize_(0),
 }
@@ -203,10 +206,65 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_any_other_change_of_the_weight_raises(change, use, device):
     problem = problem_on(device, width=64)
-    logits = problem.lazy()
+    logits, problem.target[0, 0] = problem.lazy(), 201
     CHANGES[change](problem.tensors["weight"])
     with pytest.raises(RuntimeError, match="stale: the head's weight"):
         USES[use](logits, problem.target)
+
+
+@on_a_cpu
+@pytest.mark.parametrize("use", ["gather", "classes"])
+def test_a_change_of_a_row_that_is_not_read_does_no_harm(use, device):
+    problem = problem_on(device)
+    target = problem.target.clamp(min=6)
+    expected = with_gradients(USES[use](problem.full(), target), problem.tensors.values())
+    logits = problem.lazy()
+    problem.tensors["weight"].data[5] = torch.nan
+    found = with_gradients(USES[use](logits, target), problem.tensors.values())
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("piece", ["single logits", "classes", "existing logits", "their loss"])
+def test_a_loop_checks_only_the_rows_that_it_reads(piece, monkeypatch):
+    ids, counts, checksums = torch.tensor([3]), [], TorchBackend.checksums
+    matrix = torch.randn(4800, 8)
+    z = tokenloss.linear(torch.randn(16, 8), matrix)
+    rows = tokenloss.dense(matrix).view(16, 300, 8)
+    read = {
+        "single logits": lambda at: z[at].gather(-1, ids + at),
+        "classes": lambda at: z[:, 300 * at : 300 * at + 300].logsumexp(-1),
+        "existing logits": lambda at: rows[at].sin().sum(),
+        "their loss": lambda at: tokenloss.cross_entropy(rows[at], ids.expand(300)),
+    }[piece]
+
+    def counting(bits, places, out, room):
+        counts.append(len(out))
+        checksums(bits, places, out, room)
+
+    monkeypatch.setattr(TorchBackend, "checksums", staticmethod(counting))
+    for at in range(16):
+        read(at)
+    assert 0 < sum(counts) <= 4 * len(matrix)
+
+
+@on_a_cpu
+@pytest.mark.parametrize("when", ["forward", "backward"])
+@pytest.mark.parametrize("use", ["loss", "loss of a slice", "program", "real operand"])
+def test_one_changed_entry_of_existing_logits_raises(use, when, device):
+    problem = problem_on(device, "dense", tokens=(4, 128))
+    real, target = problem.tensors["logits"], problem.target
+    logits = problem_on(device, tokens=(4, 128)).lazy() * real if "real" in use else problem.lazy()
+    if "slice" in use:
+        logits, target = logits[:, 1:], target[:, 1:]
+
+    def loss():
+        found = tokenloss.token_stats(logits, target).logprob if "loss" in use else logits.sin()
+        return found.sum()
+
+    run = loss if when == "forward" else loss().backward
+    real.data[2, 77, 45] += 1
+    with pytest.raises(RuntimeError, match="too large to copy"):
+        run()
 
 
 @on_a_cpu
@@ -232,7 +290,7 @@ def test_compiled_code_notices_a_change(use, device):
         function(problem.lazy(), problem.target), USES[use](problem.full(), problem.target)
     )
     logits = problem.lazy()
-    problem.tensors["weight"].detach().mul_(2)
+    problem.tensors["weight"].data[201, 20] += 1
     with pytest.raises(RuntimeError, match="stale"):
         function(logits, problem.target)
 
@@ -253,7 +311,7 @@ def test_backward_notices_a_change(side, kind, device):
     if kind == "compiled kernel":
         loss = torch.compile(loss, backend="aot_eager", fullgraph=True)
     value = loss(*(x for problem in problems for x in problem.tensors.values()))
-    problems[side].tensors["weight"].data.mul_(0.9)
+    problems[side].tensors["weight"].data[201, 20] += 1
     with pytest.raises(RuntimeError, match="stale"):
         value.backward()
 
@@ -275,7 +333,7 @@ import torch, tokenloss
 hidden, weight = (torch.randn(n, 64, device="cuda", requires_grad=True) for n in (32, 500))
 logits = tokenloss.linear(hidden, weight)
 loss = logits.sin().sum() if {when == "backward"} else None
-weight.data[77] += 1
+weight.data[77, 45] += 1
 (logits.logsumexp(-1).sum() if loss is None else loss).backward()
 torch.cuda.synchronize()
 """

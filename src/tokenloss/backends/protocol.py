@@ -497,6 +497,12 @@ class Backend(Protocol):
         The factor is 0-d, or one for each row. If no row moves, `out` may be `values`.
         """
 
+    def checksums(self, bits: Tensor, places: Tensor | None, out: Tensor, room: int | None) -> None:
+        """Of each row of an integer matrix, or of the rows `places`. See `checksums.py`.
+
+        `out` is `[rows, spans]`. `room` limits the temporaries, in bytes.
+        """
+
     def swap_rows(self, matrix: Tensor, order: Tensor, count: Tensor) -> None:
         """Exchange rows, so that those in `order[:count]` come first. A second call undoes it.
 

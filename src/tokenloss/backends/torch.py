@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenloss.backends import dots, int8, sparse, support
+from tokenloss.backends import checksums, dots, int8, sparse, support
 from tokenloss.backends.divergences import soft_targets, terms
 from tokenloss.backends.formulas import Strip, through_softmax
 from tokenloss.backends.matmul import Multiplier, is_native
@@ -41,6 +41,7 @@ class TorchBackend(Multiplier):
     sampled_products = staticmethod(sparse.sampled_products)
     listed_products = staticmethod(sparse.listed_products)
     support_table = staticmethod(support.support_table)
+    checksums = staticmethod(checksums.checksums)
     dots = staticmethod(dots.dots)
     int8_bases = staticmethod(int8.bases)
     quantize = staticmethod(int8.quantize)

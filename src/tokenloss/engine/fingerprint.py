@@ -1,11 +1,12 @@
 """Lets a matrix that is too large to copy be read later, with the values that it has now.
 
-The matrix is a head's weight, or logits that already exist. Its *fingerprint* is a copy of a few
-entries from every row and column. If an optimiser is about to change the matrix while a fingerprint
-is still in use, the matrix is copied first. Any other change raises an error at the next read.
+The matrix is a head's weight, or logits that already exist. Its *fingerprint* is the checksums of
+its rows. If an optimiser is about to change the matrix while a fingerprint is still in use, the
+matrix is copied first. Any other change raises an error when a changed row is next read.
 """
 
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,12 +16,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from tokenloss.backends import choose_backend
+from tokenloss.backends.checksums import SPAN
 from tokenloss.backends.protocol import LogitsSource, filled
+from tokenloss.backends.rows import TokenRows
 from tokenloss.checks import is_distributed, is_in_backward
-from tokenloss.torch_compat import assert_on_device, breaks_graph, version
+from tokenloss.engine.spec import Options
+from tokenloss.torch_compat import assert_on_device, breaks_graph, never_compiled_alone, version
 
-_RUN = 8  # neighbouring entries that are sampled together
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # NaN must equal itself.
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _watches: "weakref.WeakSet[Watch]" = weakref.WeakSet()
 _copied: "weakref.WeakSet[Watch]" = weakref.WeakSet()  # those that hold a copy
 _listing = threading.Lock()
@@ -54,8 +58,31 @@ class Watch:
         )
 
 
-def fingerprint_of(matrix: Tensor) -> Tensor:
-    return _sample(matrix, in_runs=matrix.is_contiguous() and matrix.numel() > 0).clone()
+def fingerprint_of(matrix: Tensor, options: Options) -> Tensor:
+    checksums = _checksums_later if torch.compiler.is_compiling() else _checksums
+    return checksums(matrix.detach(), None, options.backend, options.memory_budget)
+
+
+@never_compiled_alone
+def _checksums(matrix: Tensor, rows: Tensor | None, backend: str, room: int | None) -> Tensor:
+    """Of all the rows of `[..., width]`, or of those at the flat positions `rows`."""
+    count = math.prod(matrix.shape[:-1]) if rows is None else len(rows)
+    out = matrix.new_empty(count, -(-matrix.shape[-1] // SPAN), dtype=torch.int64)
+    if out.numel() and not matrix.is_meta:
+        bits = TokenRows.of(matrix.view(_BITS[matrix.element_size()]))
+        # All the backends give the same checksums, and Triton's interpreter would be slow.
+        chosen = choose_backend(backend if backend == "torch" else "auto", matrix.device, ())
+        chosen.checksums(*(bits if rows is None else bits.part(rows)), out, room)
+    return out
+
+
+_checksums_later = torch.library.custom_op("tokenloss::checksums", _checksums, mutates_args=())
+
+
+@_checksums_later.register_fake
+def _(matrix: Tensor, rows: Tensor | None, backend: str, room: int | None) -> Tensor:
+    count = math.prod(matrix.shape[:-1]) if rows is None else rows.shape[0]
+    return matrix.new_empty(count, (matrix.shape[-1] + SPAN - 1) // SPAN, dtype=torch.int64)
 
 
 def watch(matrix: Tensor, fingerprint: Tensor, is_trained: bool) -> Any:
@@ -89,22 +116,34 @@ def watch_of(source: LogitsSource) -> Watch | None:
     return None if fingerprint is None else getattr(fingerprint.untyped_storage(), "watch", None)
 
 
-def verified(source: LogitsSource) -> LogitsSource:
-    """The source with the values that were fingerprinted. Raises if they are gone."""
-    if source.fingerprint is None:
+def verified(
+    source: LogitsSource, options: Options, rows: Tensor | None = None, room: int = 0
+) -> LogitsSource:
+    """The source with the values that were fingerprinted. Raises if they are gone.
+
+    A caller that will read only some `rows` of the matrix names them, and pays only for those.
+    If given, `room` limits the bytes of temporaries in place of the memory budget.
+    """
+    if (expected := source.fingerprint) is None:
         return source
     field = "inputs" if source.weight is None else "weight"
-    matrix, may_wait = getattr(source, field), False
-    if not torch.compiler.is_compiling() and (found := watch_of(source)) is not None:
+    matrix, may_wait, checksums = getattr(source, field), False, _checksums
+    if torch.compiler.is_compiling():
+        rows, checksums = None, _checksums_later
+    elif (found := watch_of(source)) is not None:
         if found.has_changed():
             raise RuntimeError(_MESSAGES[field])
         if found.is_copy:  # It is compared too, in case the change came before the copy.
             matrix = filled(found.values)
         # Waiting for a GPU gives a better error. It pays only after a step may have ended.
         may_wait = found.made_after != Watch.backward_passes and _may_wait(matrix)
-    # Offloading may have changed the strides, so the shape tells how the sample was taken.
-    sample = _sample(matrix, in_runs=source.fingerprint.shape[:-1] != matrix.shape[:-1])
-    is_same = (sample == source.fingerprint).all()
+    if rows is not None and rows.numel() < len(expected):
+        rows = rows.flatten().long().clamp(0, len(expected) - 1)  # The reader refuses a bad id.
+        expected = expected[rows]
+    else:
+        rows = None
+    present = checksums(matrix.detach(), rows, options.backend, room or options.memory_budget)
+    is_same = (present == expected).all()
     if not may_wait:
         assert_on_device(is_same, _MESSAGES[field])
     elif not is_same:
@@ -123,16 +162,6 @@ _MESSAGES = {
         "it was too large to copy. Use them before the change, or make them from a clone."
     ),
 }
-
-
-def _sample(matrix: Tensor, in_runs: bool) -> Tensor:
-    """The runs start a little less than a row apart, so they pass through every column."""
-    matrix, width = matrix.detach().view(_BITS[matrix.element_size()]), matrix.shape[-1]
-    if width <= 2 * _RUN:
-        return matrix
-    if in_runs:
-        return matrix.reshape(-1).unfold(0, _RUN, width - _RUN)
-    return matrix[..., :: width // _RUN]
 
 
 def _may_wait(matrix: Tensor) -> bool:

@@ -112,7 +112,8 @@ class Listed(NamedTuple):
 
     def _operands(self) -> tuple[LogitsSource, Tensor]:
         """The source, and the ids counted from this rank's first row."""
-        source, ids = verified(self.spec.student), filled(self.spec.token_inputs.ids)
+        source = verified(self.spec.student, self.spec.options)
+        ids = filled(self.spec.token_inputs.ids)
         return source, ids if source.shard is None else ids - source.vocab_start
 
     def _check_budget(self, backend: Backend) -> None:

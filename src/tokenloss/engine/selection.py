@@ -68,7 +68,7 @@ class Draw(NamedTuple):
         return _shapes(self, self.spec.tokens), {}
 
     def forward(self, in_operator: bool) -> Outcome:
-        spec, generator = self.spec._replace(student=verified(self.spec.student)), self.generator
+        spec, generator = _verified(self.spec), self.generator
         drawn, logprobs = allocate(spec.student.inputs, self.shapes()[0]).values()
         table, shard = _table(spec, drawn, logprobs), spec.student.shard
         if shard is not None:
@@ -108,7 +108,7 @@ class Largest(NamedTuple):
         return _shapes(self, self.spec.tokens, self.size), {}
 
     def forward(self, in_operator: bool) -> Outcome:
-        spec = self.spec._replace(student=verified(self.spec.student))
+        spec = _verified(self.spec)
         head, table, candidates = spec.student, _table(spec), self.size + _SPARE
         ids, logits = allocate(head.inputs, self.shapes()[0]).values()
         here = min(self.size, head.classes)
@@ -137,6 +137,10 @@ class Largest(NamedTuple):
         logits.sub_(filled(table.stats.row_offset)[:, None])
         logits.sub_(filled(table.stats.log_total)[:, None])
         return Outcome({"ids": ids, "logprobs": logits}, {})
+
+
+def _verified(spec: LossSpec) -> LossSpec:
+    return spec._replace(student=verified(spec.student, spec.options))
 
 
 def _shapes(verb: Draw | Largest, *shape: int) -> Shapes:

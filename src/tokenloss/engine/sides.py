@@ -47,7 +47,8 @@ class Sides:
         self.all: list[Side] = []
         for index, source in enumerate(sources):
             fused = plan.formats[index] != "logits"
-            self.all.append(Side(verified(source), self.backend, fused, plan.is_int8, index))
+            checked = verified(source, plan.options, room=chunking.scratch)
+            self.all.append(Side(checked, self.backend, fused, plan.is_int8, index))
         self.student, self.softmax = (
             self.all[0],
             Softmax(self.backend, divergence, sources[0].shard),

@@ -82,9 +82,10 @@ def _child_of_classes(value: Value, classes: Any) -> Root:
             return child
 
     def make() -> Root:
-        source = with_true_values(operands_of(value.node, value))
         is_copy = isinstance(classes, Tensor)
-        index = classes if is_copy else slice(classes.start, classes.stop, classes.step)
+        index: Any = classes if is_copy else slice(classes.start, classes.stop, classes.step)
+        rows = torch.arange(value.classes, device=root.device)[index]
+        source = with_true_values(root, operands_of(value.node, value), rows)
         weight, bias, b = (
             x if x is None else x[index] for x in source.leaves[1:3] + source.leaves[4:]
         )
@@ -159,7 +160,7 @@ def _plus_logits(value: Value, other: Value, any_width: bool) -> LogitsSource | 
     any_width = (any_width or torch.compiler.is_compiling()) and first.dtype == second.dtype
     if not (is_narrower or any_width) or second.shard is not None:
         return None
-    first, second = _operands(value), with_true_values(_operands(other))
+    first, second = _operands(value), with_true_values(other.node.root, _operands(other))
     ratio = second.scale / first.scale
     us = [first.u, *(x if x is None else x * ratio for x in (second.inputs, second.u))]
     bs = [first.b, _own_rows(second.weight, first), _own_rows(second.b, first)]

@@ -108,8 +108,10 @@ def described(value: Value) -> Described:
     if value.is_tracked and not torch.compiler.is_compiling():
         root.readers += 1
     if not (positions.covers(root.tokens) and tuple(source.inputs.shape[:-1]) == value.tokens):
-        if source.weight is None:
-            source = with_true_values(source)  # The fingerprint is of the whole.
+        if source.weight is None and source.fingerprint is not None:
+            # The loss will check these tokens. A clone leaves the watch on all of them behind.
+            own = positions.of(source.fingerprint).clone()
+            source = with_true_values(root, source, rows=own[:0])._replace(fingerprint=own)
         u = None if source.u is None else _tokens(source.u, positions, value.tokens)
         source = source._replace(inputs=_tokens(source.inputs, positions, value.tokens), u=u)
     return Described(formula.transform.applied(source), root.options)

@@ -63,7 +63,7 @@ def note_results(
     def job() -> Job:
         root = formula.root
         with strips.quietly(root.device):
-            rows = root.rows(root.operands(), formula.positions).detach()
+            rows = root.rows(root.operands, formula.positions).detach()
             with torch.enable_grad():
                 logits = existing(rows.requires_grad_().view(*shape, rows.shape[1]))
                 found = again(formula.transform.applied(logits._replace(class_weight=class_weight)))
@@ -121,7 +121,7 @@ class RealGradient(NamedTuple):
         rows = self.positions.of(strips.logits_gradient(root, jobs))[:, :classes]
         rows = rows.to(precise(rows.dtype)) / scale
         if softcap is not None:
-            raw = root.rows(root.operands(), self.positions)[:, :classes].to(rows.dtype)
+            raw = root.rows(root.operands, self.positions)[:, :classes].to(rows.dtype)
             slopes = 1 - torch.tanh(raw * (scale / softcap)).square()
             rows = (rows / slopes).where(slopes != 0, 0)
         return self._shaped(rows) if parts.real is None else self._shaped(rows) + parts.real

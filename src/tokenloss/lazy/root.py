@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -137,7 +138,7 @@ class Root:
         if self.options.accumulate:  # A compiled alias would hide the weight's `.grad`.
             alias = matrix if torch.compiler.is_compiling() and self.needs_grad[large] else alias
             stand_in_for(matrix, alias)
-        fingerprint = fingerprint_of(matrix)
+        fingerprint = fingerprint_of(matrix, self.options)
         self._watch = watch(matrix, fingerprint, self.needs_grad[large] and matrix.is_leaf)
         owned: list[Any] = [
             alias if at == large else x if x is None else x.clone() for at, x in enumerate(leaves)
@@ -243,27 +244,34 @@ class Root:
         return next((x for x in dtypes if self.tokens * source.classes * x.itemsize <= most), None)
 
     def operands(self) -> LogitsSource:
-        """Checked, and cast for a matmul. Get them once for many calls of `rows`."""
+        """A head's, checked and cast for a matmul. That reads the whole weight."""
         if self._operands is not None:
             return self._operands
-        source = verified(self.values)
-        if source.weight is None:
-            return source
+        source = verified(self.values, self.options)
         weight, b = (x if x is None else x[: source.classes] for x in (source.weight, source.b))
         cast = source._replace(weight=filled(weight).to(source.dtype))
         cast = cast if b is None else cast._replace(b=b.to(source.dtype))
-        if source.weight.dtype != source.dtype and self.options.memory_budget is None:
+        if filled(source.weight).dtype != source.dtype and self.options.memory_budget is None:
             self._operands = cast  # A loop over small pieces must not cast it each time.
         return cast
 
-    def rows(self, operands: LogitsSource, positions: Positions, is_wide: bool = False) -> Tensor:
-        """The logits before scale and softcap. They may be a view of something that is kept."""
-        if operands.weight is None:
-            return select(operands.inputs, positions)[:, : operands.classes]
+    def rows(
+        self, operands: Callable[[], LogitsSource], positions: Positions, is_wide: bool = False
+    ) -> Tensor:
+        """The logits before scale and softcap. They may be a view of something that is kept.
+
+        `operands` is called only for a matmul. A loop should pass one that remembers its result.
+        """
+        if (source := self.values).weight is None:
+            if source.fingerprint is not None:
+                source = verified(source, self.options, positions.tensor(self.device))
+            return select(source.inputs, positions)[:, : source.classes]
         self.observer.was_read = True
         self.usage.rows += positions.count
         kept = self.kept_as(is_wide)
-        return self._multiply(operands, positions, is_wide) if kept is None else positions.of(kept)
+        if kept is None:
+            return self._multiply(operands(), positions, is_wide)
+        return positions.of(kept)
 
     def release(self) -> None:
         """Frees what was kept for backward. A later reader computes it again."""

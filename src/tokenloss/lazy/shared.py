@@ -374,7 +374,7 @@ def _logits(root: Root, request: Read) -> Tensor:
     formula, ids = request.formula, filled(request.ids)
     tokens, kept = formula.positions.tensor(root.device)[:, None], root.kept_as(True)
     if kept is None:
-        head = formula.transform.applied(verified(root.values))
+        head = formula.transform.applied(verified(root.values, root.options, ids))
         return gathered_logits(head, tokens, ids, root.options.memory_budget, _backend(root))
     scale, softcap, _ = formula.transform
     logits = kept[tokens, ids] * scale
@@ -403,7 +403,8 @@ def _through_dots(root: Root, transform: Transform, reads: Sequence[Read], total
     starts = slots % -(-len(rows) // int((slots == 0).sum())) == 0
     tokens = listed(rows[starts])
     table = tabulate(starts.cumsum(0) - 1, ids, amounts, tokens.count)
-    head, budget = transform.applied(verified(_head(root, tokens))), root.options.memory_budget
+    head = transform.applied(verified(_head(root, tokens), root.options, ids))
+    budget = root.options.memory_budget
     with torch.cuda.device_of(rows):
         found = gather_gradients(
             head, root.needs_grad, *table, _backend(root), budget, total.weight

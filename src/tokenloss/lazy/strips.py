@@ -102,7 +102,7 @@ def backward(root: Root, jobs: Sequence[tuple[Port, Job]], into: Tensor | None) 
         head = _HeadGradient(root, factors, into, math.ceil(needed.count / rows))
         strips = _Strips(tasks, needed, rows, strip, root.device)
         for block in _cut(needed, rows, root.device):
-            logits = root.rows(operands, block, is_wide)
+            logits = root.rows(lambda: operands, block, is_wide)
             if is_kept and block.is_run and not reuses:
                 logits = logits.clone()
             for at in range(0, block.count, strip):
@@ -118,7 +118,7 @@ def logits_gradient(root: Root, jobs: Sequence[tuple[Port, Job]]) -> Tensor:
     classes = source.stored_classes if source.weight is None else source.classes
     total = source.inputs.new_zeros(root.tokens, classes, dtype=root.row_dtype)
     with quietly(device):
-        tasks, operands = _tasks(root, jobs), root.operands()
+        tasks, operands = _tasks(root, jobs), functools.cache(root.operands)
         needed = _needed(tasks, root)
         rows, is_wide = _strip_rows(tasks), any(x.runner.program.is_wide for x in tasks)
         strips = _Strips(tasks, needed, rows, rows, device)
@@ -136,7 +136,7 @@ class _Runner:
         self.program, self.home, self.device = program, home, home.device
         self.is_compiled = program.compiled(self.device)
         roots = dict.fromkeys(leaf.root for leaf in program.inputs)
-        self._operands = {root: root.operands() for root in roots}
+        self._operands = {root: functools.cache(root.operands) for root in roots}
         for root in roots:
             if root.source.weight is not None and not with_gradient:
                 root.usage.reads_wide |= not program.rounds

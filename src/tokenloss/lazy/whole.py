@@ -12,7 +12,7 @@ from tokenloss.engine.plain import materialize
 from tokenloss.engine.spec import Gradients
 from tokenloss.lazy.nodes import Formula, Leaf, Operand, Port, leaves
 from tokenloss.lazy.program import Program, without_autocast
-from tokenloss.lazy.root import select
+from tokenloss.lazy.root import Root, select
 from tokenloss.lazy.strips import Job
 
 
@@ -63,9 +63,10 @@ def differentiate_whole(job: Job) -> dict[Port, Gradients]:
     }
 
 
-def with_true_values(source: LogitsSource) -> LogitsSource:
+def with_true_values(root: Root, source: LogitsSource, rows: Tensor | None = None) -> LogitsSource:
     """Like `verified`, but a copy that an optimiser's step caused takes the history along."""
-    checked, field = verified(source), "inputs" if source.weight is None else "weight"
+    checked = verified(source, root.options, rows)
+    field = "inputs" if source.weight is None else "weight"
     old, new = getattr(source, field), getattr(checked, field)
     if new is old or not old.requires_grad:
         return checked
@@ -73,7 +74,7 @@ def with_true_values(source: LogitsSource) -> LogitsSource:
 
 
 def _rows(leaf: Leaf, source: LogitsSource, is_wide: bool) -> Tensor:
-    source = with_true_values(source)
+    source = with_true_values(leaf.root, source)
     if isinstance(leaf, Operand) and leaf.shape is not None:
         return source.inputs.reshape(leaf.shape)
     u = None if source.u is None else select(source.u, leaf.positions)

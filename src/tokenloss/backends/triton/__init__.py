@@ -13,6 +13,7 @@ from tokenloss.backends.matmul import Multiplier, is_out_of_memory
 from tokenloss.backends.protocol import LogitsSource
 from tokenloss.backends.triton import (
     bases,
+    checksums,
     divergence,
     dots,
     draw,
@@ -92,6 +93,7 @@ class TritonBackend(Multiplier):
     sampled_products = staticmethod(gather.sampled_products)
     listed_products = staticmethod(gather.listed_products)
     support_table = staticmethod(support.support_table)
+    checksums = staticmethod(checksums.checksums)
     dots = staticmethod(dots.dots)
     int8_bases = staticmethod(bases.bases)
     quantize = staticmethod(quantize.quantize)
