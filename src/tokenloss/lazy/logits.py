@@ -109,22 +109,15 @@ class Logits:
         def __getattr__(self, name: str) -> Any: ...
         def __getitem__(self, index: Any) -> Any: ...
 
-    # `LogitsTensor` overrides the next four methods.
+    # `LogitsTensor` overrides the next two methods, and adds `_links` and `_follow`.
 
     def _prepare(self) -> None:
         """Called before every use."""
-
-    def _links(self) -> gradient.Links:
-        """The way back from this tensor to its heads."""
-        return self._links_of_base()
 
     def _links_of_base(self) -> gradient.Links:
         """The way back from all of the memory."""
         value = self._memory.value
         return value.links or gradient.links_to_roots(value.node)
-
-    def _follow(self, links: gradient.Links) -> None:
-        """Gives this tensor a new history, which goes through `links`."""
 
     @property
     def _root(self) -> Root:

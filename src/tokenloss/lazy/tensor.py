@@ -150,12 +150,12 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
             self._expect_real_gradient()
 
     def _links(self) -> Links:
-        """After a write, a view takes a new history from its base, as a real one does."""
+        """The way back to the heads. After a write, a view takes a new one from its base."""
         if self._stand_in is not None:
             return self._stand_in._links()
         if self._is_detached:
             return self._links_of_base()
-        if not self._ports or self._edits != self._memory.edits:
+        if not self._is_current():
             is_base = self._is_base()
             with torch_compat.recording():
                 self._follow(super()._links_of_base() if is_base else self._links_of_base())
@@ -175,6 +175,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         return bool(self._ports) and self._edits == self._memory.edits
 
     def _follow(self, links: Links) -> None:
+        """Gives this tensor a new history, which goes through `links`."""
         if self._stand_in is not None:
             return self._stand_in._follow(links)
         self._ports, self._edits = tuple(links), self._memory.edits
