@@ -146,22 +146,36 @@ def without_saved_tensor_hooks() -> Iterator[list[tuple]]:
             autograd._push_saved_tensors_default_hooks(pack, unpack)
 
 
-def recording() -> contextlib.AbstractContextManager:
-    """Records gradients for something that is made once and then reused in any grad mode."""
+def recording(keeps_hooks: bool = True) -> contextlib.AbstractContextManager:
+    """Records gradients for something that is made once and then reused in any grad mode.
+
+    With `keeps_hooks`, saved tensors still go to hooks that offload them. They never go to a
+    checkpoint, whose second run would not make them again.
+    """
+    skips_hooks = has_saved_tensor_hooks() and (not keeps_hooks or checkpoint_depth() > 0)
     is_recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-    return _NOTHING if is_recording and not has_saved_tensor_hooks() else _start_recording()
+    return _NOTHING if is_recording and not skips_hooks else _start_recording(skips_hooks)
 
 
 @contextlib.contextmanager
-def _start_recording() -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
-        if has_saved_tensor_hooks():  # A checkpoint's second run would not make it again.
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same))
+def _start_recording(skips_hooks: bool) -> Iterator[None]:
+    hooks = torch.autograd.graph.saved_tensors_hooks(_save, _restore) if skips_hooks else _NOTHING
+    with torch.inference_mode(False), torch.enable_grad(), hooks:
         yield
 
 
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
+def _save(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach(), version(tensor)
+
+
+def _restore(saved: tuple[Tensor, int]) -> Tensor:
+    """Autograd checks the version of a saved tensor only if there are no hooks."""
+    if version(saved[0]) != saved[1]:
+        raise RuntimeError(
+            f"A tensor of shape {tuple(saved[0].shape)} was changed in place, but the gradient of "
+            "lazy logits needs its old values. Change it after backward."
+        )
+    return saved[0]
 
 
 @torch.compiler.assume_constant_result

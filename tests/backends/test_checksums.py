@@ -19,7 +19,8 @@ def by_python(row):
     total = 0
     for column, word in enumerate(row.tolist(), 1):
         key = column * 0x2C1B3C6D % 2**30
-        key = 2 * ((key ^ key >> 15) * 0x297A2D39 % 2**30) + 1
+        key = (key ^ key >> 15) * 0x297A2D39 % 2**30
+        key = 2 * (key ^ key >> 15) + 1
         total += key * (word ^ (word % 2**64 >> 32) if row.dtype == torch.int64 else word)
     return (total + 2**63) % 2**64 - 2**63
 
@@ -59,6 +60,11 @@ def test_any_bit_any_two_signs_and_any_swap_show(dtype):
     swaps = rows.scatter(1, pairs, row[pairs.flip(1)])
     for changed in one_bit.view(dtype), signs, swaps:
         assert (fingerprint(changed) != fingerprint(row)).all()
+
+
+def test_no_two_swaps_of_neighbours_cancel():
+    keys = fingerprint(torch.eye(2048, dtype=torch.int8, device=HERE.device))[:, 0]
+    assert len(keys.diff().abs().unique()) == len(keys) - 1
 
 
 def test_token_axes_count_in_their_order_whatever_the_strides():

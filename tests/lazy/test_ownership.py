@@ -212,6 +212,69 @@ def test_any_other_change_of_the_weight_raises(change, use, device):
         USES[use](logits, problem.target)
 
 
+@pytest.mark.parametrize("use", USES)
+def test_a_write_that_changes_no_value_does_no_harm(use):
+    problem = problem_on()
+    logits, weight = problem.lazy(), problem.tensors["weight"]
+    weight.detach().copy_(weight.clone())  # as `load_state_dict` may
+    expected = USES[use](problem.full(), problem.target)
+    torch.testing.assert_close(USES[use](logits, problem.target), expected)
+
+
+@pytest.mark.parametrize("change", ["in place", "one entry through data"])
+def test_real_logits_save_the_weight_through_hooks_that_copy_it(change):
+    def gradients(logits_of):
+        problem = problem_on(width=64)
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+            loss = logits_of(problem).cumsum(1).square()
+        CHANGES[change](problem.tensors["weight"])
+        return with_gradients(loss, problem.tensors.values())
+
+    found, expected = gradients(lambda x: x.lazy()), gradients(lambda x: x.full())
+    torch.testing.assert_close(found, expected, rtol=1e-13, atol=1e-9)
+
+
+def test_a_change_is_noticed_after_a_fall_back_in_a_checkpoint():
+    problem = problem_on()
+    loss = checkpoint(lambda z: z.cumsum(1).sum(), problem.lazy(), use_reentrant=False)
+    problem.tensors["weight"].detach().mul_(2)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        loss.backward()
+
+
+@on_a_cpu
+@pytest.mark.parametrize("export", ["numpy", "__array__", "dlpack"])
+@pytest.mark.parametrize("index", [(0, 3), (slice(None), -1), (..., slice(5))], ids=str)
+def test_an_array_of_a_slice_shares_its_memory(index, export, device):
+    def run(z):
+        array = torch.from_dlpack(z[index]) if export == "dlpack" else getattr(z[index], export)()
+        array[..., 3] = 100
+        z += 1
+        return z.logsumexp(-1), array
+
+    problem = problem_on(device, frozen=("hidden", "weight"))
+    torch.testing.assert_close(run(problem.lazy()), run(problem.full()))
+
+
+def test_a_step_copies_a_weight_and_its_transpose_apart():
+    weight, hidden = torch.nn.Parameter(torch.randn(30, 30)), torch.randn(4, 30)
+    pairs = [[x(hidden, y) for y in (weight, weight.T)] for x in (tokenloss.linear, F.linear)]
+    sparse = torch.nn.Parameter(torch.eye(3).to_sparse_csr())
+    with torch.no_grad():
+        unrelated = tokenloss.linear(hidden, weight.clone())  # so that the parameters are searched
+    weight.grad = torch.ones_like(weight)
+    torch.optim.SGD([weight, sparse], lr=1.0).step()
+    del unrelated
+    torch.testing.assert_close(*[[z.logsumexp(-1) for z in pair] for pair in pairs])
+
+
+def test_a_weight_may_be_swapped_after_its_logits_have_gone():
+    weight, other = torch.zeros(30, 8), torch.ones(30, 8)
+    tokenloss.linear(torch.randn(4, 8), weight).logsumexp(-1)
+    torch.utils.swap_tensors(weight, other)
+    assert weight.all()
+
+
 @on_a_cpu
 @pytest.mark.parametrize("use", ["gather", "classes"])
 def test_a_change_of_a_row_that_is_not_read_does_no_harm(use, device):
@@ -408,6 +471,7 @@ def test_a_flag_must_be_a_bool(option):
 def test_a_running_average_holds_few_copies_of_the_weight():
     stock, hidden = torch.nn.Linear(64, 300), torch.randn(4, 64)
     averages = []
+    gc.collect()  # Steps would copy the weights of earlier tests' logits too.
     for head in stock, tokenloss.Head.from_linear(copy.deepcopy(stock), lazy=True):
         optimizer, average, before = torch.optim.SGD(head.parameters(), lr=0.1), 0, copies()
         for _ in range(8):

@@ -16,7 +16,8 @@ _FEWEST, _MOST, _MOST_ON_A_CPU = 2**14, 2**22, 2**19  # entries at a time
 def checksums(bits: Tensor, places: Tensor | None, out: Tensor, room: int | None) -> None:
     """See `Backend.checksums`."""
     keys = torch.arange(1, min(bits.shape[1], SPAN) + 1, device=bits.device) * MIXERS[0] & KEY_MASK
-    keys = 2 * ((keys ^ keys >> 15) * MIXERS[1] & KEY_MASK) + 1
+    keys = (keys ^ keys >> 15) * MIXERS[1] & KEY_MASK
+    keys = 2 * (keys ^ keys >> 15) + 1
     entries = min(max(bits.numel() // 64, _FEWEST), _MOST_ON_A_CPU if bits.is_cpu else _MOST)
     step = max((entries if room is None else min(entries, room // 48)) // len(keys), 1)
     for span, columns in enumerate(bits.split(SPAN, 1)):

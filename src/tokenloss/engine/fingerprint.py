@@ -10,7 +10,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from tokenloss.backends.checksums import SPAN
 from tokenloss.backends.protocol import LogitsSource, filled
 from tokenloss.backends.rows import TokenRows
 from tokenloss.checks import is_distributed, is_in_backward
+from tokenloss.engine.device import is_capturing
 from tokenloss.engine.spec import Options
 from tokenloss.torch_compat import assert_on_device, breaks_graph, never_compiled_alone, version
 
@@ -45,17 +46,18 @@ class Watch:
         self.values: Tensor | None = matrix.data
         self.is_trained, self.is_copy, self.is_spent = is_trained, False, False
         self.storage, self.made_after = matrix.untyped_storage(), Watch.backward_passes
-        self._matrix, self._state = matrix, (version(matrix), self.storage.size())
+        self._matrix = matrix if matrix.is_leaf else matrix.detach()  # It must hold no graph.
+        self._version, self._size = version(matrix), self.storage.size()
 
-    def has_changed(self) -> bool:
-        """As far as the host can tell. After `matrix.data = other`, the version is the other's."""
+    def state(self) -> Literal["intact", "written", "gone"]:
+        """As far as the host can tell. A write in place may have left the values as they were."""
         if self.is_copy:
-            return self.values is None
+            return "gone" if self.values is None else "intact"
+        if self.storage.size() != self._size:
+            return "gone"
+        # After `matrix.data = other`, the version is the other's.
         is_ours = self._matrix.untyped_storage() is self.storage
-        return self._state != (
-            version(self._matrix) if is_ours else self._state[0],
-            self.storage.size(),
-        )
+        return "written" if is_ours and version(self._matrix) != self._version else "intact"
 
 
 def fingerprint_of(matrix: Tensor, options: Options) -> Tensor:
@@ -69,7 +71,7 @@ def _checksums(matrix: Tensor, rows: Tensor | None, backend: str, room: int | No
     count = math.prod(matrix.shape[:-1]) if rows is None else len(rows)
     out = matrix.new_empty(count, -(-matrix.shape[-1] // SPAN), dtype=torch.int64)
     if out.numel() and not matrix.is_meta:
-        bits = TokenRows.of(matrix.view(_BITS[matrix.element_size()]))
+        bits = TokenRows.of(matrix.resolve_neg().view(_BITS[matrix.element_size()]))
         # All the backends give the same checksums, and Triton's interpreter would be slow.
         chosen = choose_backend(backend if backend == "torch" else "auto", matrix.device, ())
         chosen.checksums(*(bits if rows is None else bits.part(rows)), out, room)
@@ -131,12 +133,14 @@ def verified(
     if torch.compiler.is_compiling():
         rows, checksums = None, _checksums_later
     elif (found := watch_of(source)) is not None:
-        if found.has_changed():
+        if (state := found.state()) == "gone":
             raise RuntimeError(_MESSAGES[field])
         if found.is_copy:  # It is compared too, in case the change came before the copy.
             matrix = filled(found.values)
-        # Waiting for a GPU gives a better error. It pays only after a step may have ended.
-        may_wait = found.made_after != Watch.backward_passes and _may_wait(matrix)
+        rows = None if state == "written" else rows
+        # Waiting for a GPU gives a better error. It pays only if a change is likely.
+        is_old = found.made_after != Watch.backward_passes and not is_in_backward()
+        may_wait = (state == "written" or is_old) and not is_capturing(matrix.device)
     if rows is not None and rows.numel() < len(expected):
         rows = rows.flatten().long().clamp(0, len(expected) - 1)  # The reader refuses a bad id.
         expected = expected[rows]
@@ -162,10 +166,6 @@ _MESSAGES = {
         "it was too large to copy. Use them before the change, or make them from a clone."
     ),
 }
-
-
-def _may_wait(matrix: Tensor) -> bool:
-    return matrix.is_cuda and not (is_in_backward() or torch.cuda.is_current_stream_capturing())
 
 
 @torch.library.custom_op("tokenloss::watch", mutates_args=())
@@ -206,12 +206,17 @@ def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict[str
 
 def _copy_what_will_change(optimizer: torch.optim.Optimizer) -> None:
     """A trained matrix counts too, since this optimiser may step on a master copy of it."""
-    watches = [x for x in _living(_watches) if not x.is_copy and not x.has_changed()]
+    watches = [x for x in _living(_watches) if not x.is_copy and x.state() == "intact"]
     stepped = set() if all(x.is_trained for x in watches) else _storages_of(optimizer)
     copies: dict[tuple, Tensor] = {}
     for each in watches:
         if each.values is not None and (each.is_trained or each.storage in stepped):
-            key = each.storage, each.values.storage_offset(), each.values.shape
+            key = (
+                each.storage,
+                each.values.storage_offset(),
+                each.values.shape,
+                each.values.stride(),
+            )
             if key not in copies:
                 copies[key] = each.values.clone()
             each.values, each.is_copy = copies[key], True
@@ -222,5 +227,5 @@ def _copy_what_will_change(optimizer: torch.optim.Optimizer) -> None:
 def _storages_of(optimizer: torch.optim.Optimizer) -> set[torch.UntypedStorage]:
     parameters = (x for group in optimizer.param_groups for x in group["params"])
     tensors = (x.detach().to_local() if is_distributed(x) else x for x in parameters)
-    plain = (x for x in tensors if type(x) in (Tensor, nn.Parameter) and not x.is_sparse)
+    plain = (x for x in tensors if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided)
     return {x.untyped_storage() for x in plain}

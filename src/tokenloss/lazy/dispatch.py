@@ -47,7 +47,7 @@ def apply(name: str, function: Callable, args: tuple, kwargs: dict[str, Any]) ->
     everyone = found_in((args, kwargs), Logits)
     for logits in everyone:
         logits._prepare()
-        if name in names.STRIDED:
+        if name in names.STRIDED or (name in names.EXPORTS and logits.device.type == "cpu"):
             logits._real_memory(name)
     is_in_place = (name[-1] == "_" and name[-2] != "_") or kwargs.get("inplace") is True
     is_lazy = any([x._memory.real is None for x in everyone])

@@ -76,10 +76,6 @@ def some_classes(value: Value, classes: Classes | Tensor, may_fold: bool = True)
 def _child_of_classes(value: Value, classes: Any) -> Root:
     """A head of the chosen rows, for all the root's tokens. So pieces can share it."""
     root, port = value.node.root, value.node.port if value.is_tracked else None
-    is_compiling = torch.compiler.is_compiling()
-    for (known_port, known), child in () if is_compiling else root.children:
-        if known_port is port and type(known) is type(classes) and _are_equal(known, classes):
-            return child
 
     def make() -> Root:
         is_copy = isinstance(classes, Tensor)
@@ -92,8 +88,14 @@ def _child_of_classes(value: Value, classes: Any) -> Root:
         source = source._replace(weight=weight, bias=bias, b=b, classes=len(filled(weight)))
         return root.child(source, is_private=is_copy)
 
-    if is_compiling:
+    if torch.compiler.is_compiling():
         return make()
+    for (known_port, known), child in root.children:
+        if known_port is port and type(known) is type(classes) and _are_equal(known, classes):
+            if child.is_cut_off:
+                with recording():
+                    child.take_history(make())
+            return child
     with recording():
         child = make()
     root.children.append(((port, classes), child))

@@ -164,12 +164,12 @@ def links_to_roots(node: Node) -> Links:
     for leaf in leaves(node):
         if leaf.port is not None:
             root = leaf.root
-            if root.link is None:
+            assert not root.is_cut_off
+            if (link := None if root.link is None else root.link()) is None:
                 shape = torch.Size((root.tokens, root.source.vocab))
-                root.link = root_link(
-                    root, Pending.make(Spec(shape, root.source.dtype, root.device))
-                )
-            links[leaf.port] = root.link
+                link = root_link(root, Pending.make(Spec(shape, root.source.dtype, root.device)))
+                root.link = weakref.ref(link)
+            links[leaf.port] = link
     return links
 
 
@@ -267,6 +267,7 @@ class _RootNode(torch.autograd.Function):
     def forward(ctx: Any, root: Root, result: list[Tensor], *_: Tensor | None) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.root = weakref.ref(root)  # Any work that arrives keeps it alive.
+        root.keep_history_for(ctx)
         ctx.leaf_node = leaf_node(root.source, root.options, root.needs_grad)
         return result[0]  # It comes in a list, so that autograd does not take it for an input.
 
@@ -299,9 +300,12 @@ class _Gate(torch.autograd.Function):
     """Lazy logits that were made from others."""
 
     @staticmethod
-    def forward(ctx: Any, result: list[Tensor], routes: Any, dirty: Any, *_: Tensor) -> Tensor:
+    def forward(ctx: Any, result: list[Tensor], routes: Any, dirty: Any, *links: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.routes = routes
+        ctx.routes, ctx.links = routes, []
+        for link in links:
+            if type(link) is Pending:  # While it lives, a root's readers share one backward.
+                ctx.links.append(link)
         if dirty is not None:
             ctx.mark_dirty(dirty)
         return result[0]

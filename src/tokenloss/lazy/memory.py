@@ -4,7 +4,9 @@ Lazy logits have the sizes, strides and offset of the real tensor. So they share
 it would, and the strides tell which axis holds the classes.
 """
 
+import functools
 import math
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +17,7 @@ from tokenloss.lazy.folding import some_classes
 from tokenloss.lazy.nodes import Joined, Node, joined, pieces, step, take
 from tokenloss.lazy.positions import Classes, Positions, contiguous_strides, grid, listed, run
 from tokenloss.lazy.values import Value, combined
-from tokenloss.torch_compat import history, surely
+from tokenloss.torch_compat import history, never_compiled_alone, surely
 
 _MOST_CODEBOOKS = 64
 
@@ -59,6 +61,12 @@ class Place(NamedTuple):
     codebooks: Classes | None = None  # where each starts, if a token's row is split into several
 
 
+class Claim:
+    """Keeps a memory's history. All its tensors hold the same one, unless they are detached."""
+
+    is_watched = False
+
+
 class Memory:
     """What one tensor and all its views show.
 
@@ -67,6 +75,7 @@ class Memory:
         edits: how many writes there have been.
         real: the real tensor, once something has needed it. It then stands for `value`.
         base: a weak reference to the tensor that the views were made from.
+        claim: a weak reference to the `Claim` of the tensors that are not detached.
         hooked_links: the way back through the last view that got a hook, if that is not the base.
         view_hooks: the ids of the hooks on views. Emptied when the memory becomes real, because
             a view's gradient is then mixed with that of the other views.
@@ -82,6 +91,7 @@ class Memory:
         self.real: Tensor | None = None
         self.real_history: object = None
         self.base: Any = None
+        self.claim: Any = None
         self.hooked_links: Any = None
         self.view_hooks: list[int] = []
         self.has_lazy_readers = False
@@ -93,6 +103,12 @@ class Memory:
     def is_rewritten(self) -> bool:
         """Whether autograd has recorded a change in place to the real tensor."""
         return self.real is not None and history(self.real) is not self.real_history
+
+    def drop_history_with_claim(self) -> None:
+        """A detached view holds this memory, but must not hold the model's activations."""
+        if (claim := self.claim and self.claim()) is not None and not claim.is_watched:
+            claim.is_watched = True
+            self.claim = weakref.ref(claim, functools.partial(_drop_history, weakref.ref(self)))
 
     def place(self, layout: Layout) -> Place | None:
         """None if the view mixes classes and tokens."""
@@ -227,3 +243,11 @@ def _by_codebook(value: Value, codebooks: Classes, may_fold: bool) -> Value:
     node = joined([x.rows for x in parts], value.home.device)
     order = grid((value.count, len(parts)), (1, value.count))
     return combined(parts, node).take(order, (order.count,))
+
+
+@never_compiled_alone
+def _drop_history(owner: "weakref.ref[Memory]", _: weakref.ref) -> None:
+    if (memory := owner()) is not None:
+        memory.value = memory.value._replace(is_tracked=False, links={})
+        memory.hooked_links = memory.real_history = None
+        memory.real = None if memory.real is None else memory.real.detach()

@@ -106,6 +106,9 @@ GRAPH = frozenset(
 STRIDED = frozenset(("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter"))
 """These may reach any entry of the memory, even outside their input."""
 
+EXPORTS = frozenset(("numpy", "__array__", "__dlpack__"))
+"""These give another library the memory itself, which it may write to unnoticed."""
+
 ADDRESSES = frozenset(("data_ptr", "storage"))
 
 

@@ -124,6 +124,7 @@ def operands_of(leaf: Leaf, value: Value) -> LogitsSource:
         return root.values
     if not torch.compiler.is_compiling():
         return gradient.operands(leaf, value.links[leaf.port])
+    assert not root.is_cut_off
     root.was_traced = True
     root.note_bypass()
     return root.source

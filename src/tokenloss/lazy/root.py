@@ -1,5 +1,6 @@
 """One call of a head: its operands as they were then, and what has been computed from them."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from tokenloss.lazy.nodes import Port, Transform
 from tokenloss.lazy.observer import Observer
 from tokenloss.lazy.pins import Pins
 from tokenloss.lazy.positions import Positions, run
-from tokenloss.torch_compat import has_saved_tensor_hooks, version
+from tokenloss.torch_compat import has_saved_tensor_hooks, never_compiled_alone, version
 
 _MOST_KEPT, _MOST_KEPT_ON_A_CPU = 3 * 2**30, 2**29  # bytes of logits, if there is no budget
 SQUARE = 256  # the side of the pieces in which a CPU upcasts a 16-bit matmul
@@ -34,6 +35,7 @@ class Root:
     """
     Attributes:
         source: the operands with their autograd history. Nobody else can change them unnoticed.
+        is_cut_off: whether `source` has lost its history, since no gradient can come any more.
         values: the same, without history.
         port: where gradients are sent, or None if no operand needs one.
         is_output: whether a module returned these logits. Wrappers such as FSDP hook into those.
@@ -65,7 +67,9 @@ class Root:
         self.shared: dict[Transform, Any] = {}
         self.pins: dict[tuple, Pins] = {}
         self.children: list[tuple[Any, Root]] = []
-        self.link: Tensor | None = None
+        self.link: weakref.ref[Tensor] | None = None
+        self.is_cut_off = False
+        self._nodes: list[weakref.ref] = []  # through which gradients come here
         self.readers = 0  # that may send a gradient
         self._head: Any = None
         self._depth = 0  # how many roots this one descends from
@@ -119,6 +123,18 @@ class Root:
         self.is_held = True
         self.set_spent(False)
 
+    def keep_history_for(self, node: Any) -> None:
+        """Detached logits hold this root, but must not hold the model's activations.
+
+        So the history lasts only as long as an autograd node that leads here.
+        """
+        self._nodes.append(weakref.ref(node, functools.partial(_cut_off, weakref.ref(self))))
+
+    def take_history(self, twin: "Root") -> None:
+        """`twin` was made in the same way, but later."""
+        self._hold(twin.source)
+        self.is_cut_off = False
+
     def note_bypass(self) -> None:
         self.last_bypass = clock.now
 
@@ -157,8 +173,8 @@ class Root:
 
     def set_head(self, head: Any) -> None:
         """`head` is the object whose calls form a loop: a module, or else the weight."""
-        if not torch.compiler.is_compiling():
-            self._head = weakref.ref(head)
+        if not torch.compiler.is_compiling():  # `swap_tensors` refuses a weakly referenced tensor.
+            self._head = weakref.ref(head.untyped_storage() if isinstance(head, Tensor) else head)
 
     @property
     def usage(self) -> habits.Usage:
@@ -186,7 +202,7 @@ class Root:
         usage = self.usage
         usage.rows, usage.reads_wide = usage.rows + rows, True
         found = None if self._original is None else watch_of(self._original)
-        if self._original is not None and found is not None and not found.has_changed():
+        if self._original is not None and found is not None and found.state() == "intact":
             self._hold(self._original)
         self._original = None
 
@@ -293,6 +309,14 @@ class Root:
                 left = select(left, positions).to(head.dtype)
                 multiply(left, filled(right).T, out, add=add, square=SQUARE)
         return out
+
+
+@never_compiled_alone
+def _cut_off(owner: "weakref.ref[Root]", node: weakref.ref) -> None:
+    if (root := owner()) is not None:
+        root._nodes = [x for x in root._nodes if x is not node]
+        if not root._nodes:
+            root.source, root._original, root.is_cut_off = root.values, None, True
 
 
 def existing(logits: Tensor) -> LogitsSource:

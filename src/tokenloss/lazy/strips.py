@@ -49,7 +49,7 @@ class Job(NamedTuple):
 @contextlib.contextmanager
 def quietly(device: torch.device) -> Iterator[None]:
     """For what is computed once, and then used in any grad mode."""
-    with recording(), torch.no_grad(), without_autocast(device):
+    with recording(keeps_hooks=False), torch.no_grad(), without_autocast(device):
         yield
 
 

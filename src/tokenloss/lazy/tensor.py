@@ -19,7 +19,7 @@ from tokenloss.lazy import dispatch, gradient  # noqa: F401 (dispatch adds the m
 from tokenloss.lazy.autograd import add_hook
 from tokenloss.lazy.gradient import Links
 from tokenloss.lazy.logits import Logits
-from tokenloss.lazy.memory import Layout, Memory
+from tokenloss.lazy.memory import Claim, Layout, Memory
 from tokenloss.lazy.nodes import Formula, Port, with_ports
 from tokenloss.lazy.positions import run
 from tokenloss.lazy.real_gradient import job_maker
@@ -67,12 +67,18 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
 
     def _join_memory(self) -> None:
         """The first tensor to show all of a memory is its base. Its views keep it alive."""
-        memory, base = self._memory, None
-        if not self._is_detached:
+        memory, base, claim = self._memory, None, None
+        if self._is_detached:
+            memory.drop_history_with_claim()
+        else:
+            if memory.claim is None:
+                memory.claim = weakref.ref(claim := Claim())
+            claim = memory.claim()
+            assert claim is not None
             base = memory.base and memory.base()
             if base is None and math.prod(self._layout.shape) == memory.size:
                 memory.base = weakref.ref(self)
-        self._held_base = base
+        self._held_base, self._claim = base, claim
 
     @staticmethod
     def _leave_graph(outputs: tuple["LogitsTensor", ...]) -> None:

@@ -59,6 +59,7 @@ def _checksums(
         if bits.dtype.element_ty == tl.int64:
             words ^= words >> 32 & 0xFFFFFFFF
         keys = (column + 1) * _FIRST_MIXER & _KEY_MASK
-        keys = 2 * ((keys ^ keys >> 15) * _SECOND_MIXER & _KEY_MASK) + 1
+        keys = (keys ^ keys >> 15) * _SECOND_MIXER & _KEY_MASK
+        keys = 2 * (keys ^ keys >> 15) + 1
         sums += words * keys.to(tl.int64)
     tl.store(out + line * spans + span, tl.sum(sums, 1), line < rows)

@@ -1,0 +1,107 @@
+"""Logits without a gradient hold no activations, and those with one never lose their history."""
+
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tokenloss
+from reference import HERE
+
+pytestmark = pytest.mark.filterwarnings("ignore:tokenloss")
+LINEARS = F.linear, tokenloss.linear
+
+
+def leaves():
+    torch.manual_seed(0)
+    options = {"dtype": torch.float64, "device": HERE.device, "requires_grad": True}
+    return [torch.randn(shape, **options) for shape in ((2, 160, 8), (700, 8), (700,))]
+
+
+def detached_after(use):
+    def run(z, bias):
+        use(z, bias)
+        return z.detach()
+
+    return run
+
+
+KEPT = {
+    "detach": lambda z, bias: z.detach(),
+    "data": lambda z, bias: z.data,
+    "last token": lambda z, bias: z[:, -1].detach(),
+    "softmax": lambda z, bias: z.softmax(-1).detach(),
+    "copy": lambda z, bias: z.detach().float().cpu().clone(),
+    "comparison": lambda z, bias: z > 0,
+    "no_grad": torch.no_grad()(lambda z, bias: z * 2),
+    "bias": lambda z, bias: (z + bias).detach(),
+    "operand": lambda z, bias: (z.sin() * bias).detach(),
+    "large operand": lambda z, bias: (z.sin() * bias.expand(z.shape).clone()).detach(),
+    "classes": lambda z, bias: z[..., 300:].softmax(-1).detach(),
+    "written": detached_after(lambda z, bias: z[0].mul_(bias)),
+    "hooked": detached_after(lambda z, bias: z[0].register_hook(print)),
+    "read": detached_after(lambda z, bias: z[..., 300:].logsumexp(-1)),
+    "real": detached_after(lambda z, bias: z.cumsum(1)),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_the_activations_are_freed(name):
+    hidden, weight, bias = leaves()
+    activation = torch.tensor(0.5, dtype=torch.float64, device=HERE.device)
+    kept = [KEPT[name](x(hidden * activation, weight), bias * activation) for x in LINEARS]
+    memory = weakref.ref(activation.untyped_storage())
+    del activation
+    assert memory() is None
+    for each in kept:
+        assert not each.requires_grad
+        each[0] *= each[1]
+    torch.testing.assert_close(*[x.sum(-1) for x in kept])
+
+
+@pytest.mark.parametrize("survivor", ["view", "result", "loss"])
+def test_the_history_lasts_while_anything_needs_it(survivor):
+    def gradients(linear):
+        hidden, weight, _ = leaves()
+        z = linear(hidden * 2, weight)
+        detached = z.detach()
+        z = {"view": z[:, 1:], "result": z.tanh(), "loss": z.sin().sum()}[survivor]
+        detached.amax(-1)
+        (first,) = torch.autograd.grad(z.square().sum(), hidden, create_graph=True)
+        return first, torch.autograd.grad(first.square().sum(), weight)
+
+    torch.testing.assert_close(*map(gradients, LINEARS))
+
+
+def test_some_classes_get_a_gradient_after_an_earlier_result_has_gone():
+    def gradients(linear):
+        hidden, weight, _ = leaves()
+        z = linear(hidden * 2, weight)
+        z[..., 300:].logsumexp(-1)
+        return torch.autograd.grad(z[..., 300:].logsumexp(-1).sum(), (hidden, weight))
+
+    torch.testing.assert_close(*map(gradients, LINEARS))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda z: z.view(-1, 700), lambda z: z / 2], ids=["view", "new"]
+)
+def test_compiled_code_may_replace_the_only_reference(change):
+    torch.compiler.reset()
+
+    def replace(output):
+        output["logits"] = change(output["logits"])
+
+    def gradients(linear, replace):
+        hidden, weight, _ = leaves()
+        output = {"logits": linear(hidden * 2, weight)}
+        detached = output["logits"].detach()
+        replace(output)
+        loss = output["logits"].logsumexp(-1).sum()
+        return detached.amax(-1), torch.autograd.grad(loss, (hidden, weight))
+
+    compiled = torch.compile(replace, backend="aot_eager", fullgraph=True)
+    for _ in range(2):
+        found = gradients(tokenloss.linear, compiled)
+        torch.testing.assert_close(found, gradients(F.linear, replace))
