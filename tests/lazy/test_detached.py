@@ -1,5 +1,6 @@
 """Logits without a gradient hold no activations, and those with one never lose their history."""
 
+import random
 import weakref
 
 import pytest
@@ -105,3 +106,53 @@ def test_compiled_code_may_replace_the_only_reference(change):
     for _ in range(2):
         found = gradients(tokenloss.linear, compiled)
         torch.testing.assert_close(found, gradients(F.linear, replace))
+
+
+def test_two_writes_through_one_detached_tensor_keep_the_gradient():
+    def gradients(linear):
+        hidden, weight, _ = leaves()
+        z = linear(hidden, weight)
+        z.detach().div_(2).clamp_(max=1)
+        return torch.autograd.grad(z.logsumexp(-1).sum(), (hidden, weight))
+
+    torch.testing.assert_close(*map(gradients, LINEARS))
+
+
+# Each gives a tensor to keep, a term of the loss, or nothing.
+STEPS = {
+    "view": lambda z, bias: z[1:],
+    "detach": lambda z, bias: z.detach(),
+    "sine": lambda z, bias: z.sin() * bias[: z.shape[-1]],
+    "bias": lambda z, bias: z + bias[: z.shape[-1]],
+    "classes": lambda z, bias: z[..., 20:],
+    "write": lambda z, bias: z.div_(2),
+    "write with a gradient": lambda z, bias: z.add_(bias[: z.shape[-1]]),
+    "read": lambda z, bias: z.clone().logsumexp(-1).sum(),
+    "loss": lambda z, bias: F.cross_entropy(z.clone(), z.argmax(-1)),
+    "real": lambda z, bias: z.cumsum(0).mean(),
+}
+
+
+def run_dropping(seed, linear):
+    draw, (hidden, weight, bias) = random.Random(seed), leaves()
+    tensors, total = [linear(hidden[0, :12] * 2, weight)], bias.sum()
+    for _ in range(9):
+        step, at = STEPS[draw.choice(["detach", *STEPS])], draw.randrange(len(tensors))
+        tensors.append(step(tensors[at], bias))
+        total = total if tensors[-1].dim() else total + tensors.pop()
+        if len(tensors) > 1 and draw.random() < 0.5:
+            del tensors[draw.randrange(len(tensors))]
+    total = total + sum(x.logsumexp(-1).sum() for x in tensors)
+    return total, torch.autograd.grad(total, (hidden, weight, bias), materialize_grads=True)
+
+
+def test_random_programs_that_drop_tensors():
+    compared = 0
+    for seed in range(60):
+        try:
+            expected = run_dropping(seed, F.linear)
+        except RuntimeError:  # A write has spoilt what autograd saved.
+            continue
+        compared += 1
+        torch.testing.assert_close(run_dropping(seed, tokenloss.linear), expected, msg=str(seed))
+    assert compared > 40

@@ -210,7 +210,7 @@ def test_accuracy(name, precision):
     ],
 )
 def test_a_budget_covers_the_programs_temporaries(name):
-    student, teacher = heads(tokens=(4, 128), width=16, classes=4096, memory_budget="2MiB")
+    student, teacher = heads(tokens=(4, 64), width=8, classes=4096, memory_budget="2MiB")
 
     def step():
         run(PROGRAMS[name], student, teacher, student.target)

@@ -280,6 +280,8 @@ class Logits:
         if not self._is_detached and torch.is_grad_enabled():  # A new history begins.
             memory.hooked_links, memory.has_lazy_readers = None, False
         elif old.is_tracked:
+            if self._is_detached:  # After its own write, the rows that it knows have no history.
+                self._known_rows = None
             before = some_classes(self._rows(place, True, False), place.classes, may_fold=False)
             new = before.then(_with_values, new)  # type: ignore[union-attr]
             own = own if self._is_detached else new
