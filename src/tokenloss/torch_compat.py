@@ -186,6 +186,11 @@ def may_break_graph() -> bool:
     return not InstructionTranslator.current_tx().output.root_tx.one_graph
 
 
+def is_building_graph() -> bool:
+    """Whether this thread is inside the compiler, from its first trace to its last guard."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def breaks_graph(function: Function) -> Function:
     """Compiled code breaks its graph at this function, and runs it eagerly."""
     return torch._disable_dynamo(function)  # type: ignore[return-value]

@@ -43,6 +43,7 @@ KEPT = {
     "written": detached_after(lambda z, bias: z[0].mul_(bias)),
     "hooked": detached_after(lambda z, bias: z[0].register_hook(print)),
     "read": detached_after(lambda z, bias: z[..., 300:].logsumexp(-1)),
+    "in place": lambda z, bias: z.sin().detach_(),
     "real": detached_after(lambda z, bias: z.cumsum(1)),
 }
 
@@ -106,6 +107,50 @@ def test_compiled_code_may_replace_the_only_reference(change):
     for _ in range(2):
         found = gradients(tokenloss.linear, compiled)
         torch.testing.assert_close(found, gradients(F.linear, replace))
+
+
+def test_compiled_code_may_return_only_detached_logits():
+    torch.compiler.reset()
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def step(hidden, weight):
+        z = tokenloss.linear(hidden, weight)
+        return z.logsumexp(-1).sum(), z.detach()
+
+    hidden, weight, _ = leaves()
+    for _ in range(2):  # The compiler holds on to its first arguments.
+        activation = torch.ones_like(hidden)
+        memory, kept = (
+            weakref.ref(activation.untyped_storage()),
+            step(hidden * activation, weight)[1],
+        )
+        del activation
+    assert memory() is None
+    torch.testing.assert_close(kept.amax(-1), F.linear(hidden, weight).amax(-1))
+
+
+def test_the_history_may_be_freed_during_a_compilation():
+    torch.compiler.reset()
+    hidden, weight, _ = leaves()
+    held = [tokenloss.linear(hidden * 1, weight)]
+    old = held[0].detach()
+
+    def backend(graph, _):
+        held.clear()  # as the garbage collector may
+        return graph
+
+    found = torch.compile(lambda z: (z * 2).logsumexp(-1), backend=backend, fullgraph=True)(old)
+    torch.testing.assert_close(found, (F.linear(hidden, weight) * 2).logsumexp(-1))
+    tokenloss.linear(hidden, weight)
+    assert old._root.is_cut_off
+
+
+def test_a_loop_over_some_classes_has_one_backward():
+    hidden, weight, _ = leaves()
+    z = tokenloss.linear(hidden, weight)
+    loss = sum(z[:, at : at + 10, 300:].logsumexp(-1).sum() for at in range(0, 160, 10))
+    assert loss.requires_grad
+    assert [len(child.nodes) for _, child in z._root.children] == [1]
 
 
 def test_two_writes_through_one_detached_tensor_keep_the_gradient():

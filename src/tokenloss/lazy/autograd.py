@@ -35,15 +35,20 @@ def about_graph(call: Call) -> Any:
         return _gradients(*call.args, **call.kwargs)
     if name == "backward":
         return _backward(function, call.args, call.kwargs)
-    retained = getattr(call.args[0], "_retained", None)
-    if name == "grad" and retained is not None and len(call.args) == 1:
-        return retained
+    if name == "grad" and (retainer := getattr(call.args[0], "_retainer", None)) is not None:
+        if len(call.args) == 1:
+            return retainer.read(call.args[0])
+        retainer.grad = call.args[1]
+        return None
     args, kwargs = call.args, call.kwargs
+    is_own = name == "grad" and _is_own_leaf(args[0])
     # Autograd clears the hooks of a tensor that a custom Function has marked dirty.
     is_dirty = name == "_backward_hooks" and args[1:] == (None,)
     if is_dirty and torch_compat.has_torch_function():
         args[0]._adopt_write()
-    elif torch_compat.has_torch_function():  # Otherwise PyTorch asks about this very tensor.
+    elif (
+        torch_compat.has_torch_function() and not is_own
+    ):  # Otherwise it is about this very tensor.
         sees_gradient = name in ("register_hook", "retain_grad")
         args, kwargs = replace((args, kwargs), Logits, _observed if sees_gradient else _in_graph)
     first = args[0]
@@ -52,7 +57,10 @@ def about_graph(call: Call) -> Any:
     if name in ("register_hook", "retain_grad"):
         if not first._is_tracked:
             raise RuntimeError(f"{name} needs a tensor that requires a gradient.")
-        return add_hook(first, args[1] if name == "register_hook" else _retainer(first))
+        handle = add_hook(first, args[1]) if name == "register_hook" else None
+        if name == "retain_grad" or first._retainer is not None:
+            first._retainer = _Retainer(first, first._retainer)  # type: ignore[attr-defined]
+        return handle
     with torch_compat.without_torch_function():
         own = getattr(Tensor, name)
         if callable(own):
@@ -101,6 +109,11 @@ def as_tensor(logits: Logits) -> Tensor:
     return logits if logits._memory.real is None else logits._real(None)  # type: ignore[return-value]
 
 
+def _is_own_leaf(logits: Any) -> bool:
+    """Reentrant checkpointing makes such leaves. They get a `.grad` even if they are real."""
+    return isinstance(logits, Logits) and logits._own("is_leaf") and logits._own("requires_grad")
+
+
 def _in_graph(logits: Logits) -> Tensor:
     """The tensor that has the present history of these logits."""
     logits._prepare()
@@ -118,6 +131,8 @@ def _observed(logits: Logits) -> Tensor:
     memory = logits._memory
     if any(root.last_bypass.count >= logits._made_at.count for root in logits._roots):
         raise RuntimeError(_BYPASSED)
+    if memory.has_hidden_readers and logits._is_tracked and not memory.is_rewritten:
+        raise gradient.unavailable("this code")
     if memory.real is None or not logits._is_tracked or memory.is_rewritten:
         return _in_graph(logits)
     is_all = logits._layout == memory.layout
@@ -164,16 +179,24 @@ def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple:
     return tuple(results)
 
 
-def _retainer(logits: Any) -> Callable[[Tensor], None]:
-    owner = weakref.ref(logits)
+class _Retainer:
+    """Stands for `retain_grad`. A new one follows each new hook, since it must run last."""
 
-    def retain(given: Tensor) -> None:
-        if (logits := owner()) is not None:
-            logits._retained = (
-                given * 1 if logits._retained is None else logits._retained + given * 1
-            )
+    def __init__(self, logits: Any, earlier: "_Retainer | None") -> None:
+        self.grad: Tensor | None = None if earlier is None else earlier.grad
+        self.edits, owner = logits._memory.edits, weakref.ref(self)
 
-    return retain
+        def retain(given: Tensor) -> None:
+            if (alive := owner()) is not None:
+                alive.grad = given * 1 if alive.grad is None else alive.grad + given * 1
+
+        add_hook(logits, retain)
+
+    def read(self, logits: Logits) -> Tensor | None:
+        """After a write, PyTorch would retain the gradient of the new values."""
+        if self.edits != logits._memory.edits or logits._memory.is_rewritten:
+            raise gradient.unavailable("retain_grad before a write in place")
+        return self.grad
 
 
 @torch.compiler.assume_constant_result

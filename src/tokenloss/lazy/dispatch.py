@@ -189,6 +189,8 @@ def _on_real(call: Call, everyone: list[Logits], is_in_place: bool) -> Any:
         written = everyone
     for logits in found_in(written, Logits):
         logits._real_memory(call.name)
+        if call.name != "requires_grad_":
+            logits._memory.note_write()
     args, kwargs = replace((call.args, call.kwargs), Logits, lambda x: x._real(call.name))
     result = call.function(*args, **kwargs)
     if torch.compiler.is_compiling():

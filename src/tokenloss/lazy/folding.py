@@ -69,6 +69,10 @@ def some_classes(value: Value, classes: Classes | Tensor, may_fold: bool = True)
     if not (may_fold and is_logits) or node.root.source.weight is None or result.has_few_classes:
         return result
     child = _of_root(_child_of_classes(value, classes), value)
+    if child.links:  # The child may have been made through another view, and skip this one.
+        own = value.links[node.port]
+        links = {x: gradient.fork(node.port, y, own) for x, y in child.links.items()}
+        child = child._replace(links=links)
     transform = node.transform._replace(classes=count)
     return child._replace(node=child.node.but(positions=node.positions, transform=transform))
 

@@ -7,6 +7,7 @@ what each reader found. A root's node turns that list into the gradients of its 
 A link is a tensor without memory that stands for some logits in the graph.
 """
 
+import random
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from tokenloss.engine.fingerprint import Watch
 from tokenloss.engine.plain import refuse_batched, refuse_second_order
 from tokenloss.engine.spec import Gradients
 from tokenloss.lazy import shared, strips
+from tokenloss.lazy.lifetime import when_freed
 from tokenloss.lazy.nodes import Leaf, Node, Operand, Port, leaves, step
 from tokenloss.lazy.positions import run
 from tokenloss.lazy.root import Root, private_root
@@ -38,6 +40,8 @@ Links = dict[Port, Tensor]
 
 Work = Read | Job
 
+_marks = random.Random(0)
+
 
 class OwnPass(NamedTuple):
     """What losses found that made a pass of their own."""
@@ -52,13 +56,17 @@ class Parts(NamedTuple):
     work: Any = None  # a list of (port, work) or, so that adding is quick, a pair of such trees
     own: dict[Port, OwnPass] = {}  # noqa: RUF012
     real: Tensor | None = None  # until it reaches the logits that it belongs to
+    imbalance: dict[Port, int] = {}  # noqa: RUF012 (not 0 on a branch; see `_Fork`)
 
     def plus(self, other: "Parts") -> "Parts":
         own = self.own | other.own
         for port in self.own.keys() & other.own.keys():
             first, second = self.own[port], other.own[port]
             own[port] = OwnPass(_add(first.gradients, second.gradients), first.jobs + second.jobs)
-        return Parts((self.work, other.work), own, _add((self.real,), (other.real,))[0])
+        imbalance = self.imbalance | other.imbalance
+        for port in self.imbalance.keys() & other.imbalance.keys():
+            imbalance[port] = self.imbalance[port] + other.imbalance[port]
+        return Parts((self.work, other.work), own, _add((self.real,), (other.real,))[0], imbalance)
 
     def items(self) -> Iterator[tuple[Port, Work]]:
         waiting = [self.work]
@@ -101,7 +109,8 @@ class Pending(Tensor):
     ) -> Any:
         first, packet, kwargs = args[0], operator.overloadpacket, kwargs or {}
         if packet in (aten.add, aten.add_) and not kwargs and _are_alike(*args):
-            parts = parts_of(first).plus(parts_of(args[1]))
+            with torch_compat.autograd_in_operator():  # A second derivative passes through the sum.
+                parts = parts_of(first).plus(parts_of(args[1]))
             if packet is aten.add:
                 return Pending.make(Spec.of(first), parts)
             if isinstance(first, Pending):
@@ -179,6 +188,24 @@ def follow(links: Links, result: Tensor, replaces: bool = False) -> Tensor:
     return _Gate.apply([result], routes, result if replaces else None, *tensors)
 
 
+def merged(branches: list[Links]) -> Links:
+    """The way back from a result whose operands may reach one port by different ways."""
+    ways: dict[Port, dict[int, Tensor]] = {}
+    for links in branches:
+        for port, link in links.items():
+            ways.setdefault(port, {})[id(link)] = link
+    return {port: fork(port, *distinct.values()) for port, distinct in ways.items()}
+
+
+def fork(port: Port, first: Tensor, *others: Tensor) -> Tensor:
+    """A link whose gradient takes the `first` way. On the `others`, it cannot be read."""
+    if not others:
+        return first
+    note_readers(first, *others)
+    with torch_compat.recording():
+        return _Fork.apply(port, first, *others)
+
+
 def operands(leaf: Leaf, link: Tensor) -> LogitsSource:
     """The operands of the leaf's root, as tensors whose gradients go through `link`."""
     root = leaf.root
@@ -214,6 +241,11 @@ def relayed(links: Links, spec: Spec) -> Links:
     return dict.fromkeys(links, follow(links, Pending.make(spec)))
 
 
+def _root_links(links: Sequence[Tensor]) -> list[Tensor]:
+    """A node keeps these. While a root's own link lives, all its readers share one backward."""
+    return [x for x in links if type(x) is Pending and hasattr(x.grad_fn, "root")]
+
+
 def _routes(links: Links) -> tuple[tuple[dict[Port, int], list[Spec]], list[Tensor]]:
     """Each port's place among the distinct links, and those links."""
     tensors = {id(link): link for link in links.values()}
@@ -233,11 +265,13 @@ def _sent(parts: Parts, routes: tuple[dict[Port, int], list[Spec]]) -> list[Tens
             port = port.parent
         return places[port]
 
-    shares = [Parts([], {}) for _ in specs]
+    shares = [Parts([], {}, None, {}) for _ in specs]
     for port, work in parts.items():
         shares[place(port)].work.append((port, work))
     for port, own in parts.own.items():
         shares[place(port)].own[port] = own
+    for port, imbalance in parts.imbalance.items():
+        shares[place(port)].imbalance[port] = imbalance
     return [Pending.make(*pair) for pair in zip(specs, shares, strict=True)]
 
 
@@ -267,7 +301,7 @@ class _RootNode(torch.autograd.Function):
     def forward(ctx: Any, root: Root, result: list[Tensor], *_: Tensor | None) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.root = weakref.ref(root)  # Any work that arrives keeps it alive.
-        root.keep_history_for(ctx)
+        root.nodes.append(when_freed(ctx, root.drop_unused_history))
         ctx.leaf_node = leaf_node(root.source, root.options, root.needs_grad)
         return result[0]  # It comes in a list, so that autograd does not take it for an input.
 
@@ -302,10 +336,7 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, result: list[Tensor], routes: Any, dirty: Any, *links: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.routes, ctx.links = routes, []
-        for link in links:
-            if type(link) is Pending:  # While it lives, a root's readers share one backward.
-                ctx.links.append(link)
+        ctx.routes, ctx.root_links = routes, _root_links(links)
         if dirty is not None:
             ctx.mark_dirty(dirty)
         return result[0]
@@ -316,6 +347,32 @@ class _Gate(torch.autograd.Function):
         if gradient is None:
             return (None,) * (3 + len(ctx.routes[1]))
         return None, None, None, *_sent(_arrived(ctx, gradient), ctx.routes)
+
+
+class _Fork(torch.autograd.Function):
+    """Several branches of one head's logits, which have met in one expression.
+
+    Their gradients are never computed apart, so the first branch carries them all. That is right
+    only where the branches have joined again. Each gets a random mark, and the marks add up to 0.
+    So a hook can tell whether it sees a true gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, port: Port, *links: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.port, ctx.specs = port, [Spec.of(link) for link in links]
+        ctx.root_links = _root_links(links)
+        return Pending.make(ctx.specs[0])
+
+    @staticmethod
+    @torch_compat.never_compiled_alone
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple:
+        if gradient is None:
+            return (None,) * (1 + len(ctx.specs))
+        marks = [_marks.getrandbits(64) for _ in ctx.specs[1:]]
+        shares = [Parts(imbalance={ctx.port: x}) for x in (-sum(marks), *marks)]
+        shares[0] = shares[0].plus(parts_of(gradient))
+        return None, *[Pending.make(*pair) for pair in zip(ctx.specs, shares, strict=True)]
 
 
 class _OperandsNode(torch.autograd.Function):
@@ -340,9 +397,9 @@ class _OperandsNode(torch.autograd.Function):
 
 class _ReadNode(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, results: list[Tensor], work: Work, routes: Any, *_: Tensor) -> tuple:
+    def forward(ctx: Any, results: list[Tensor], work: Work, routes: Any, *links: Tensor) -> tuple:
         ctx.set_materialize_grads(False)
-        ctx.work, ctx.routes = work, routes
+        ctx.work, ctx.routes, ctx.root_links = work, routes, _root_links(links)
         outputs = tuple([x.detach() for x in results])  # A view could not be changed in place.
         ctx.mark_non_differentiable(*[x for x in outputs if not x.is_floating_point()])
         return outputs

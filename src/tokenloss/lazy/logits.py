@@ -277,15 +277,22 @@ class Logits:
         memory, place, new = self._memory, self._place(), cast(new, self.dtype)
         assert place is not None
         own, old = new, self._of_base()
-        if not self._is_detached and torch.is_grad_enabled():  # A new history begins.
-            memory.hooked_links, memory.has_lazy_readers = None, False
-        elif old.is_tracked:
+        is_recorded = not self._is_detached and torch.is_grad_enabled()
+        memory.has_hidden_readers = memory.has_lazy_readers and not is_recorded
+        if old.is_tracked and not is_recorded:
             if self._is_detached:  # After its own write, the rows that it knows have no history.
                 self._known_rows = None
             before = some_classes(self._rows(place, True, False), place.classes, may_fold=False)
             new = before.then(_with_values, new)  # type: ignore[union-attr]
             own = own if self._is_detached else new
+        if old.links:  # As for real logits, the old values' gradient skips the view that writes.
+            mine = self._links()
+            links = {x: y for x, y in new.links.items() if y is not mine.get(x)}
+            new = new._replace(links=links)
         value = memory.write(place, old, new)
+        if is_recorded:  # A new history begins.
+            memory.hooked_links, memory.has_lazy_readers = None, False
+        memory.note_write()
         memory.value, memory.edits = value, memory.edits + 1
         if new.classes == value.classes:
             self._known_rows = memory.edits, own.rows

@@ -4,9 +4,7 @@ Lazy logits have the sizes, strides and offset of the real tensor. So they share
 it would, and the strides tell which axis holds the classes.
 """
 
-import functools
 import math
-import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +12,11 @@ from torch import Tensor
 
 from tokenloss.backends.protocol import traceable
 from tokenloss.lazy.folding import some_classes
+from tokenloss.lazy.lifetime import when_freed
 from tokenloss.lazy.nodes import Joined, Node, joined, pieces, step, take
 from tokenloss.lazy.positions import Classes, Positions, contiguous_strides, grid, listed, run
 from tokenloss.lazy.values import Value, combined
-from tokenloss.torch_compat import history, never_compiled_alone, surely
+from tokenloss.torch_compat import history, surely
 
 _MOST_CODEBOOKS = 64
 
@@ -76,10 +75,14 @@ class Memory:
         real: the real tensor, once something has needed it. It then stands for `value`.
         base: a weak reference to the tensor that the views were made from.
         claim: a weak reference to the `Claim` of the tensors that are not detached.
+        shared_writes, seen_writes: the writes to all the memories that are paired with this one,
+            and how many of them it shows.
         hooked_links: the way back through the last view that got a hook, if that is not the base.
         view_hooks: the ids of the hooks on views. Emptied when the memory becomes real, because
             a view's gradient is then mixed with that of the other views.
         has_lazy_readers: whether a gradient may come that does not pass through `real`.
+        has_hidden_readers: whether a write without gradients has followed a reader. Our history
+            then starts anew, unlike that of real logits, so a new hook would miss that reader.
         is_from_function: whether a custom `autograd.Function` computed it.
         is_replayed: whether a checkpoint has used it. Its second run must find it lazy too.
     """
@@ -92,9 +95,11 @@ class Memory:
         self.real_history: object = None
         self.base: Any = None
         self.claim: Any = None
+        self.shared_writes: list[int] | None = None
+        self.seen_writes = 0
         self.hooked_links: Any = None
         self.view_hooks: list[int] = []
-        self.has_lazy_readers = False
+        self.has_lazy_readers = self.has_hidden_readers = False
         self.is_from_function = self.is_replayed = False
         # Between two classes of a token lie the tokens of the axes behind the class axis.
         self._inner = self.layout.strides[value.axis]
@@ -108,7 +113,21 @@ class Memory:
         """A detached view holds this memory, but must not hold the model's activations."""
         if (claim := self.claim and self.claim()) is not None and not claim.is_watched:
             claim.is_watched = True
-            self.claim = weakref.ref(claim, functools.partial(_drop_history, weakref.ref(self)))
+            self.claim = when_freed(claim, self.drop_history)
+
+    def drop_history(self) -> None:
+        self.value = self.value._replace(is_tracked=False, links={})
+        self.hooked_links = self.real_history = None
+        self.real = None if self.real is None else self.real.detach()
+
+    def note_write(self) -> None:
+        if self.shared_writes is not None:
+            self.seen_writes = self.shared_writes[0] = self.seen_writes + 1
+
+    def pair_with(self, other: "Memory") -> None:
+        """A custom Function has returned `other` as this. Real logits would share one memory."""
+        self.shared_writes = other.shared_writes = other.shared_writes or [0]
+        self.seen_writes = other.seen_writes
 
     def place(self, layout: Layout) -> Place | None:
         """None if the view mixes classes and tokens."""
@@ -243,11 +262,3 @@ def _by_codebook(value: Value, codebooks: Classes, may_fold: bool) -> Value:
     node = joined([x.rows for x in parts], value.home.device)
     order = grid((value.count, len(parts)), (1, value.count))
     return combined(parts, node).take(order, (order.count,))
-
-
-@never_compiled_alone
-def _drop_history(owner: "weakref.ref[Memory]", _: weakref.ref) -> None:
-    if (memory := owner()) is not None:
-        memory.value = memory.value._replace(is_tracked=False, links={})
-        memory.hooked_links = memory.real_history = None
-        memory.real = None if memory.real is None else memory.real.detach()

@@ -142,6 +142,8 @@ class RealGradient(NamedTuple):
 
 
 def _jobs(parts: Parts) -> list[tuple[Port, Job]]:
+    if any(parts.imbalance.values()):
+        raise gradient.unavailable("this code")
     jobs = [(port, gradient.as_job(work)) for port, work in parts.items()]
     for port, own in parts.own.items():
         if None in own.jobs:

@@ -1,6 +1,5 @@
 """One call of a head: its operands as they were then, and what has been computed from them."""
 
-import functools
 import math
 import weakref
 from collections.abc import Callable
@@ -21,7 +20,7 @@ from tokenloss.lazy.nodes import Port, Transform
 from tokenloss.lazy.observer import Observer
 from tokenloss.lazy.pins import Pins
 from tokenloss.lazy.positions import Positions, run
-from tokenloss.torch_compat import has_saved_tensor_hooks, never_compiled_alone, version
+from tokenloss.torch_compat import has_saved_tensor_hooks, version
 
 _MOST_KEPT, _MOST_KEPT_ON_A_CPU = 3 * 2**30, 2**29  # bytes of logits, if there is no budget
 SQUARE = 256  # the side of the pieces in which a CPU upcasts a 16-bit matmul
@@ -35,6 +34,7 @@ class Root:
     """
     Attributes:
         source: the operands with their autograd history. Nobody else can change them unnoticed.
+        nodes: weak references to the autograd nodes through which gradients come here.
         is_cut_off: whether `source` has lost its history, since no gradient can come any more.
         values: the same, without history.
         port: where gradients are sent, or None if no operand needs one.
@@ -48,6 +48,9 @@ class Root:
         gave_raw: whether a logit, a logsumexp or the like has been read.
         floors: for each transform, each token's largest logit that has been read.
     """
+
+    source: LogitsSource
+    values: LogitsSource
 
     def __init__(
         self, source: LogitsSource, options: Options, observer: Observer, is_private: bool = False
@@ -69,7 +72,7 @@ class Root:
         self.children: list[tuple[Any, Root]] = []
         self.link: weakref.ref[Tensor] | None = None
         self.is_cut_off = False
-        self._nodes: list[weakref.ref] = []  # through which gradients come here
+        self.nodes: list[weakref.ref] = []
         self.readers = 0  # that may send a gradient
         self._head: Any = None
         self._depth = 0  # how many roots this one descends from
@@ -123,12 +126,10 @@ class Root:
         self.is_held = True
         self.set_spent(False)
 
-    def keep_history_for(self, node: Any) -> None:
-        """Detached logits hold this root, but must not hold the model's activations.
-
-        So the history lasts only as long as an autograd node that leads here.
-        """
-        self._nodes.append(weakref.ref(node, functools.partial(_cut_off, weakref.ref(self))))
+    def drop_unused_history(self) -> None:
+        """Detached logits hold this root, but must not hold the model's activations."""
+        if self.port is not None and not any([node() for node in self.nodes]):
+            self.source, self._original, self.is_cut_off = self.values, None, True
 
     def take_history(self, twin: "Root") -> None:
         """`twin` was made in the same way, but later."""
@@ -309,14 +310,6 @@ class Root:
                 left = select(left, positions).to(head.dtype)
                 multiply(left, filled(right).T, out, add=add, square=SQUARE)
         return out
-
-
-@never_compiled_alone
-def _cut_off(owner: "weakref.ref[Root]", node: weakref.ref) -> None:
-    if (root := owner()) is not None:
-        root._nodes = [x for x in root._nodes if x is not node]
-        if not root._nodes:
-            root.source, root._original, root.is_cut_off = root.values, None, True
 
 
 def existing(logits: Tensor) -> LogitsSource:

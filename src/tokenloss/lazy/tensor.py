@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tokenloss import torch_compat
-from tokenloss.lazy import dispatch, gradient  # noqa: F401 (dispatch adds the methods)
+from tokenloss.lazy import dispatch, gradient, lifetime  # noqa: F401 (dispatch adds the methods)
 from tokenloss.lazy.autograd import add_hook
 from tokenloss.lazy.gradient import Links
 from tokenloss.lazy.logits import Logits
@@ -32,6 +32,12 @@ from tokenloss.lazy.values import Value
 _NO_MEMORY = (
     "Lazy logits have no memory to read. If you assigned them to a tensor's .data, or passed them "
     "to C++, use logits.materialize() there."
+)
+
+
+_MISSED_WRITE = (
+    "An autograd.Function returned the lazy logits that it was given. Its input or its result was "
+    "then changed in place, and the other cannot show that. Let the Function return a clone()."
 )
 
 
@@ -57,13 +63,15 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         self._ports: tuple[Port, ...] = ()
         self._edits = self._memory.edits  # how many of them its own history includes
         self._stand_in: Logits | None = None  # which has the history that this tensor cannot take
-        self._retained: Tensor | None = None
+        self._retainer: Any = None
         self._known_state = False, 0
         self._made_at = clock.now = SimpleNamespace(count=clock.now.count + 1)
         self._join_memory()
         if torch_compat.is_inside_autograd_function():
             self._intercept()
         note_view(self)
+        if lifetime.postponed:
+            lifetime.catch_up()
 
     def _join_memory(self) -> None:
         """The first tensor to show all of a memory is its base. Its views keep it alive."""
@@ -99,6 +107,12 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
                 logits._known_state = logits._state()
             elif logits._is_tracked:
                 logits._links()
+        for logits in outputs:
+            if logits._memory.claim is None:  # Only detached views of it have left the graph.
+                logits._memory.drop_history()
+            if not logits._is_tracked:
+                for root in logits._roots:
+                    root.drop_unused_history()
 
     def _intercept(self) -> None:
         """Compiled code would miss a hook or a custom Function, so it must leave these alone."""
@@ -150,6 +164,8 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
             return
         if torch_compat.has_saved_tensor_hooks() and torch_compat.checkpoint_depth():
             self._memory.is_replayed = True
+        if (writes := self._memory.shared_writes) and writes[0] != self._memory.seen_writes:
+            raise RuntimeError(_MISSED_WRITE)
         if self._state() != self._known_state:
             self._adopt_history()
         if torch_compat.is_inside_autograd_function():
@@ -195,6 +211,11 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         if old._is_base():  # `view` becomes the base.
             self._memory.base = None
             view._join_memory()
+        if view._is_detached and not self._is_detached:  # It must not hold the graph any more.
+            with torch_compat.without_torch_function():
+                Tensor.detach_(self)
+            self._ports, self._known_state = (), self._state()
+            self._held_base = self._claim = None
         self._stand_in = view
         return super()._become(view)
 
@@ -212,7 +233,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         memory = self._memory
         self._intercept()
         if not self._known_state[0]:
-            if self._is_tracked:
+            if self._is_tracked or (memory.real is not None and self._real(None).requires_grad):
                 raise _changed_in_place()
             return
         if self._stand_in is not None or self._edits != memory.edits or memory.is_rewritten:
@@ -247,15 +268,18 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         if value is None or not value.node.has_port:
             # The Function's backward expects the whole gradient of what its forward computed.
             real = self._real("an autograd.Function").contiguous()
-            memory = Memory(memory.value._replace(is_tracked=True, links={}))
-            memory.layout, memory.real = layout, gradient.rejoin(self, real.detach())
-            memory.real_history = torch_compat.history(memory.real)
-            Logits.__init__(self, memory, layout)
+            own = Memory(memory.value._replace(is_tracked=True, links={}))
+            own.layout, own.real = layout, gradient.rejoin(self, real.detach())
+            own.real_history = torch_compat.history(own.real)
+            if memory.real is None or real.untyped_storage() is not memory.real.untyped_storage():
+                own.pair_with(memory)
+            Logits.__init__(self, own, layout)
             self._edits = 0
             return
         ports: dict[Port, Port] = {}
         node = with_ports(value.node, lambda port: ports.setdefault(port, Port(port)))
         Logits.__init__(self, Memory(value._replace(node=node, is_tracked=True, links={})), layout)
+        self._memory.pair_with(memory)
         self._ports, self._edits = tuple(ports.values()), 0
         self._join_memory()
         add_hook(self, lambda _: None)  # The Function's backward may want to read the gradient.

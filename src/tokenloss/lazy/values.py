@@ -116,9 +116,7 @@ class Value(NamedTuple):
 
 def combined(values: Sequence[Value], node: Node) -> Value:
     """Like the first of `values`, but for `node`, which was made from the rows of them all."""
-    links: gradient.Links = {}
-    for value in reversed(values):
-        links.update(value.links)
+    links = gradient.merged([x.links for x in values])
     is_tracked = any([x.is_tracked for x in values])
     is_small = all([x.is_small for x in values])
     return values[0]._replace(node=node, is_tracked=is_tracked, links=links, is_small=is_small)
