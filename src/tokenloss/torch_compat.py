@@ -18,6 +18,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Subclass = TypeVar("Subclass", bound=Tensor)
 
 HAS_OLD_COMPILER = torch.__version__ < "2.13"
+NODES_OWN_GRAPH = torch.__version__ >= "2.13"
+"""Whether the Python object of a custom Function's node keeps that node alive."""
 _NOTHING = contextlib.nullcontext()
 _set_read_error = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
 

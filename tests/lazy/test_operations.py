@@ -86,7 +86,7 @@ def test_tokens_that_are_never_read_leave_no_trace(place, read):
     problem = make(place)
     keep, hidden = idioms.some(problem.target), problem.tensors["hidden"]
     dirty = problem.replace(hidden=hidden.where(keep[..., None], torch.nan))
-    dirty = dirty.replace(weight=problem.tensors["weight"])  # so that both are a head's first call
+    dirty = dirty.replace(weight=problem.tensors["weight"].clone())  # Both are then a first call.
     results = [run(lambda z, y: read(z[keep], y[keep]), x, x.target) for x in (dirty, problem)]
     reference.assert_identical(*results)
 

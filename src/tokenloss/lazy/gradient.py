@@ -325,7 +325,8 @@ class _RootNode(torch.autograd.Function):
         if root is not None:
             root.usage.terms += terms
             root.release()
-            root.set_spent(not torch_compat.backward_retains_graph())
+            root.is_retained = torch_compat.backward_retains_graph()
+            root.set_spent(not root.is_retained)
         Watch.backward_passes += 1
         return None, None, *total
 

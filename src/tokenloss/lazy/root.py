@@ -35,6 +35,7 @@ class Root:
     Attributes:
         source: the operands with their autograd history. Nobody else can change them unnoticed.
         nodes: weak references to the autograd nodes through which gradients come here.
+        is_retained: whether the last backward kept its graph.
         is_cut_off: whether `source` has lost its history, since no gradient can come any more.
         values: the same, without history.
         port: where gradients are sent, or None if no operand needs one.
@@ -71,7 +72,7 @@ class Root:
         self.pins: dict[tuple, Pins] = {}
         self.children: list[tuple[Any, Root]] = []
         self.link: weakref.ref[Tensor] | None = None
-        self.is_cut_off = False
+        self.is_cut_off = self.is_retained = False
         self.nodes: list[weakref.ref] = []
         self.readers = 0  # that may send a gradient
         self._head: Any = None

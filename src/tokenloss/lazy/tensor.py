@@ -211,13 +211,17 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         if old._is_base():  # `view` becomes the base.
             self._memory.base = None
             view._join_memory()
-        if view._is_detached and not self._is_detached:  # It must not hold the graph any more.
+        if view._is_detached and not self._is_detached and self._may_free_graph():
             with torch_compat.without_torch_function():
                 Tensor.detach_(self)
             self._ports, self._known_state = (), self._state()
             self._held_base = self._claim = None
         self._stand_in = view
         return super()._become(view)
+
+    def _may_free_graph(self) -> bool:
+        """A zero-bubble pipeline detaches its output between two backwards, and keeps nodes."""
+        return torch_compat.NODES_OWN_GRAPH or not any([x.is_retained for x in self._roots])
 
     def _own(self, attribute: str) -> Any:
         """As PyTorch has it for this very tensor."""
