@@ -75,6 +75,62 @@ def test_the_gradient_before_the_branches_is_right(meeting):
     compare(code)
 
 
+def test_a_hooked_view_that_is_added_to_itself_is_refused():
+    def code(z, _):
+        view = z[1:]
+        view.register_hook(lambda gradient: None if gradient is None else 3 * gradient)
+        view.add_(view)
+        return [z.logsumexp(-1).sum()]
+
+    assert_refused(code)
+
+
+@pytest.mark.parametrize("is_real", [False, True])
+def test_a_view_whose_base_was_detached_in_place_is_refused(is_real):
+    def code(z, _):
+        view = z[1:]
+        if is_real:
+            z.cumsum(0)
+        z.detach_().div_(2)
+        return [view.logsumexp(-1).sum()]
+
+    assert_refused(code, r"Use detach\(\)")
+
+
+def test_detached_logits_share_a_new_gradient_after_a_transpose_in_place():
+    def code(z, bias):
+        frozen = z.detach()
+        view = frozen[1:]
+        frozen.t_()
+        view.add_(bias)
+        return [frozen.logsumexp(0).sum()]
+
+    compare(code)
+
+
+def test_a_write_through_data_leaves_the_history_of_real_views_alone():
+    def code(z, _):
+        data = z.data
+        z.cumsum(0)
+        view = z[1:]
+        data.mul_(2)
+        z.detach_()
+        return [view.logsumexp(-1).sum()]
+
+    compare(code)
+
+
+def test_detaching_in_place_changes_nothing_without_a_gradient():
+    def code(z, bias):
+        frozen = z.detach().clone()
+        view = frozen[1:]
+        frozen.detach_()
+        view.add_(bias)
+        return [frozen.logsumexp(-1).sum()]
+
+    compare(code)
+
+
 def test_a_second_view_of_the_same_classes_is_not_skipped():
     def code(z, _):
         first, second = z[:, 100:], z[:, 100:]

@@ -92,7 +92,9 @@ def _aliasing(call: Call) -> Any:
     name, (logits, *args) = call.name, call.args
     if name in ("detach", "data"):
         logits._root.hold_on()
-        return logits._view(logits._layout, detaches=True)
+        view = logits._view(logits._layout, detaches=True)
+        view._is_data = view._is_data or name == "data"
+        return view
     if name in names.ADDRESSES:
         if not any(isinstance(x, Formula) for x in leaves(logits._memory.value.node)):
             return getattr(logits._real_memory(None), name)()
@@ -137,6 +139,9 @@ def _in_place(call: Call) -> Logits | None:
             return logits
         # Reentrant checkpointing makes a leaf. Anyone else will want to read its gradient.
         return about_graph(call) if is_in_backward() else None
+    if name == "detach" and not logits._is_tracked:
+        logits._root.hold_on()
+        return logits
     if name in names.VIEWS or name == "detach":
         return logits._become(getattr(logits, name)(*call.args[1:], **call.kwargs))
     if name == "assignment" and is_basic(items := items_of(call.args[1])):
@@ -159,7 +164,9 @@ def _in_place(call: Call) -> Logits | None:
     if not logits._is_simply_computed():
         kwargs = {x: y for x, y in call.kwargs.items() if x != "inplace"}
         function = _METHODS.get(name, call.function) if call.name != name else call.function
-        new = by_rule(_with_operands(Call(name, function, call.args, kwargs)))
+        # In `z.add_(z)`, the second operand's gradient must pass the hooks that a write skips.
+        others = [x._view(x._layout) if x is logits else x for x in call.args[1:]]
+        new = by_rule(_with_operands(Call(name, function, (logits, *others), kwargs)))
     if isinstance(new, Value):
         if (
             new.shape != logits.shape
@@ -189,7 +196,9 @@ def _on_real(call: Call, everyone: list[Logits], is_in_place: bool) -> Any:
         written = everyone
     for logits in found_in(written, Logits):
         logits._real_memory(call.name)
-        if call.name != "requires_grad_":
+        if call.name == "detach_":
+            logits._note_real_detach()
+        elif call.name != "requires_grad_":
             logits._memory.note_write()
     args, kwargs = replace((call.args, call.kwargs), Logits, lambda x: x._real(call.name))
     result = call.function(*args, **kwargs)

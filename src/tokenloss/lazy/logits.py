@@ -43,6 +43,7 @@ class Logits:
         self._memory, self._layout, self._is_detached = memory, layout, is_detached
         self._is_small = memory.value.is_small
         self._has_views = False
+        self._is_data = False  # whether it comes from `.data`, whose writes autograd does not count
         self._is_last = False  # whether it is just the last token of each sequence
         self._family: list[Tensor] = []  # the real memory, as the views of one `detach` share it
         self._outer: Layout | None = None  # the piece that this view was cut from
@@ -240,7 +241,8 @@ class Logits:
         if self._known_real is None or self._known_real[0] != _REAL:
             with _recording():
                 if self._is_detached and not self._family:
-                    self._family.append(memory.real.detach())
+                    is_data = self._is_data and not torch.compiler.is_compiling()
+                    self._family.append(memory.real.data if is_data else memory.real.detach())
                 real = self._family[0] if self._is_detached else memory.real
                 is_all = self._layout == memory.layout
                 self._known_real = _REAL, real if is_all else real.as_strided(*self._layout), 0
@@ -255,6 +257,7 @@ class Logits:
             self._is_small or left is not None,
             self._is_last or left == 0,
         )
+        view._is_data = self._is_data
         if self._is_detached and not detaches:
             view._family = self._family
         if not torch.compiler.is_compiling():
@@ -269,7 +272,7 @@ class Logits:
         """For `transpose_`, `detach_` and the like."""
         is_small = self._is_small
         Logits.__init__(self, view._memory, view._layout, view._is_detached)
-        self._is_small = is_small
+        self._is_small, self._family, self._is_data = is_small, view._family, view._is_data
         return self
 
     def _write(self, new: Value) -> None:

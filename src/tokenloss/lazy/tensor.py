@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from tokenloss import torch_compat
+from tokenloss.checks import is_in_backward
 from tokenloss.lazy import dispatch, gradient, lifetime  # noqa: F401 (dispatch adds the methods)
 from tokenloss.lazy.autograd import add_hook
 from tokenloss.lazy.gradient import Links
@@ -33,8 +34,10 @@ _NO_MEMORY = (
     "Lazy logits have no memory to read. If you assigned them to a tensor's .data, or passed them "
     "to C++, use logits.materialize() there."
 )
-
-
+_ORPHANED = (
+    "These lazy logits are a view of others, on which detach_() was called. Whether they still "
+    "have a gradient is then unclear. Use detach() in place of detach_()."
+)
 _MISSED_WRITE = (
     "An autograd.Function returned the lazy logits that it was given. Its input or its result was "
     "then changed in place, and the other cannot show that. Let the Function return a clone()."
@@ -157,6 +160,10 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         return Logits.requires_grad_(self, requires_grad)  # type: ignore[attr-defined]
 
     def _prepare(self) -> None:
+        is_orphan = self._memory.is_base_detached and not self._is_detached
+        is_orphan = is_orphan and not self._acts_as_base()
+        if is_orphan and torch.is_grad_enabled() and not is_in_backward():
+            raise RuntimeError(_ORPHANED)
         if torch.compiler.is_compiling():
             is_intercepted = any([root.is_intercepted for root in self._roots])
             if is_intercepted or (self._root.is_output and torch_compat.may_break_graph()):
@@ -192,6 +199,9 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
     def _is_base(self) -> bool:
         return self._memory.base is not None and self._memory.base() is self
 
+    def _acts_as_base(self) -> bool:
+        return (self if self._stand_in is None else self._stand_in)._is_base()
+
     def _is_current(self) -> bool:
         """Whether its own history includes every write."""
         return bool(self._ports) and self._edits == self._memory.edits
@@ -207,9 +217,8 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         return None
 
     def _become(self, view: Logits) -> Logits:
-        old = self if self._stand_in is None else self._stand_in
-        if old._is_base():  # `view` becomes the base.
-            self._memory.base = None
+        if self._acts_as_base():  # `view` becomes the base.
+            self._memory.base, self._memory.is_base_detached = None, view._is_detached
             view._join_memory()
         if view._is_detached and not self._is_detached and self._may_free_graph():
             with torch_compat.without_torch_function():
@@ -218,6 +227,16 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
             self._held_base = self._claim = None
         self._stand_in = view
         return super()._become(view)
+
+    def _note_real_detach(self) -> None:
+        """A view that has not been used since the memory became real would lose its gradient."""
+        if self._real(None).requires_grad:
+            if self._is_detached:
+                raise RuntimeError(
+                    "These lazy logits were detached, and then got a gradient from a write in "
+                    "place. To detach them again, use detach() in place of detach_()."
+                )
+            self._memory.is_base_detached |= self._acts_as_base()
 
     def _may_free_graph(self) -> bool:
         """A zero-bubble pipeline detaches its output between two backwards, and keeps nodes."""
