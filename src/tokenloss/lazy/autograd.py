@@ -41,14 +41,13 @@ def about_graph(call: Call) -> Any:
         retainer.grad = call.args[1]
         return None
     args, kwargs = call.args, call.kwargs
-    is_own = name == "grad" and _is_own_leaf(args[0])
+    # PyTorch asks about this very tensor, not about the one that has its history.
+    is_own = (name == "grad" and _is_own_leaf(args[0])) or not torch_compat.has_torch_function()
     # Autograd clears the hooks of a tensor that a custom Function has marked dirty.
     is_dirty = name == "_backward_hooks" and args[1:] == (None,)
     if is_dirty and torch_compat.has_torch_function():
         args[0]._adopt_write()
-    elif (
-        torch_compat.has_torch_function() and not is_own
-    ):  # Otherwise it is about this very tensor.
+    elif not is_own:
         sees_gradient = name in ("register_hook", "retain_grad")
         args, kwargs = replace((args, kwargs), Logits, _observed if sees_gradient else _in_graph)
     first = args[0]
@@ -180,7 +179,7 @@ def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple:
 
 
 class _Retainer:
-    """Stands for `retain_grad`. A new one follows each new hook, since it must run last."""
+    """Does the work of `retain_grad`. It must run last, so each new hook renews it."""
 
     def __init__(self, logits: Any, earlier: "_Retainer | None") -> None:
         self.grad: Tensor | None = None if earlier is None else earlier.grad

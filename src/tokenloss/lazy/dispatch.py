@@ -164,7 +164,7 @@ def _in_place(call: Call) -> Logits | None:
     if not logits._is_simply_computed():
         kwargs = {x: y for x, y in call.kwargs.items() if x != "inplace"}
         function = _METHODS.get(name, call.function) if call.name != name else call.function
-        # In `z.add_(z)`, the second operand's gradient must pass the hooks that a write skips.
+        # In `z.add_(z)`, a hook on `z` sees the second operand only. A new view keeps them apart.
         others = [x._view(x._layout) if x is logits else x for x in call.args[1:]]
         new = by_rule(_with_operands(Call(name, function, (logits, *others), kwargs)))
     if isinstance(new, Value):

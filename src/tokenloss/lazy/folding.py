@@ -69,7 +69,8 @@ def some_classes(value: Value, classes: Classes | Tensor, may_fold: bool = True)
     if not (may_fold and is_logits) or node.root.source.weight is None or result.has_few_classes:
         return result
     child = _of_root(_child_of_classes(value, classes), value)
-    if child.links:  # The child may have been made through another view, and skip this one.
+    # Another view may have made the child. A hook on this view must then refuse, not be skipped.
+    if child.links:
         own = value.links[node.port]
         links = {x: gradient.fork(node.port, y, own) for x, y in child.links.items()}
         child = child._replace(links=links)

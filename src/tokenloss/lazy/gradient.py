@@ -198,7 +198,7 @@ def merged(branches: list[Links]) -> Links:
 
 
 def fork(port: Port, first: Tensor, *others: Tensor) -> Tensor:
-    """A link whose gradient takes the `first` way. On the `others`, it cannot be read."""
+    """One link for several branches. The gradient goes through `first`; see `_Fork`."""
     if not others:
         return first
     note_readers(first, *others)

@@ -11,7 +11,10 @@ postponed: list[Callable[[], None]] = []
 
 
 def when_freed(watched: Any, clean_up: Callable[[], None]) -> weakref.ref:
-    """`clean_up` is a method, whose object is not kept alive. That object must keep the result."""
+    """Calls the method `clean_up` when `watched` is freed, if the returned reference is still held.
+
+    This does not keep the method's object alive.
+    """
     owner, method = weakref.ref(clean_up.__self__), clean_up.__func__  # type: ignore[attr-defined]
     return weakref.ref(watched, functools.partial(_run, owner, method))
 

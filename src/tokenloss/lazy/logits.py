@@ -283,7 +283,7 @@ class Logits:
         is_recorded = not self._is_detached and torch.is_grad_enabled()
         memory.has_hidden_readers = memory.has_lazy_readers and not is_recorded
         if old.is_tracked and not is_recorded:
-            if self._is_detached:  # After its own write, the rows that it knows have no history.
+            if self._is_detached:  # Its cached rows have no history if it has written before.
                 self._known_rows = None
             before = some_classes(self._rows(place, True, False), place.classes, may_fold=False)
             new = before.then(_with_values, new)  # type: ignore[union-attr]

@@ -75,8 +75,8 @@ class Memory:
         real: the real tensor, once something has needed it. It then stands for `value`.
         base: a weak reference to the tensor that the views were made from.
         claim: a weak reference to the `Claim` of the tensors that are not detached.
-        shared_writes, seen_writes: the writes to all the memories that are paired with this one,
-            and how many of them it shows.
+        shared_writes: a count of the writes to this memory and to those paired with it.
+        seen_writes: that count when this memory was last up to date.
         hooked_links: the way back through the last view that got a hook, if that is not the base.
         view_hooks: the ids of the hooks on views. Emptied when the memory becomes real, because
             a view's gradient is then mixed with that of the other views.
@@ -126,7 +126,7 @@ class Memory:
             self.seen_writes = self.shared_writes[0] = self.seen_writes + 1
 
     def pair_with(self, other: "Memory") -> None:
-        """A custom Function has returned `other` as this. Real logits would share one memory."""
+        """For a custom Function's result and its input, which real logits keep in one memory."""
         self.shared_writes = other.shared_writes = other.shared_writes or [0]
         self.seen_writes = other.seen_writes
 

@@ -109,7 +109,8 @@ def described(value: Value) -> Described:
         root.readers += 1
     if not (positions.covers(root.tokens) and tuple(source.inputs.shape[:-1]) == value.tokens):
         if source.weight is None and source.fingerprint is not None:
-            # The loss will check these tokens. A clone leaves the watch on all of them behind.
+            # The loss will check these tokens, so no row is checked here. Their checksums are
+            # cloned, because a view would share the `Watch` of the whole matrix.
             own = positions.of(source.fingerprint).clone()
             source = with_true_values(root, source, rows=own[:0])._replace(fingerprint=own)
         u = None if source.u is None else _tokens(source.u, positions, value.tokens)

@@ -34,10 +34,10 @@ class Root:
     """
     Attributes:
         source: the operands with their autograd history. Nobody else can change them unnoticed.
+        values: the same, without history.
         nodes: weak references to the autograd nodes through which gradients come here.
         is_retained: whether the last backward kept its graph.
         is_cut_off: whether `source` has lost its history, since no gradient can come any more.
-        values: the same, without history.
         port: where gradients are sent, or None if no operand needs one.
         is_output: whether a module returned these logits. Wrappers such as FSDP hook into those.
         is_intercepted: whether a hook or a custom Function may lie on a gradient's way here.
@@ -133,7 +133,7 @@ class Root:
             self.source, self._original, self.is_cut_off = self.values, None, True
 
     def take_history(self, twin: "Root") -> None:
-        """`twin` was made in the same way, but later."""
+        """Gets back its history from `twin`, a newer root with the same values."""
         self._hold(twin.source)
         self.is_cut_off = False
 

@@ -229,7 +229,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         return super()._become(view)
 
     def _note_real_detach(self) -> None:
-        """A view that has not been used since the memory became real would lose its gradient."""
+        """`detach_` will change the real tensor, from which older views take their gradient."""
         if self._real(None).requires_grad:
             if self._is_detached:
                 raise RuntimeError(
@@ -239,7 +239,10 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
             self._memory.is_base_detached |= self._acts_as_base()
 
     def _may_free_graph(self) -> bool:
-        """A zero-bubble pipeline detaches its output between two backwards, and keeps nodes."""
+        """A zero-bubble pipeline calls `detach_` between two backwards, and still needs the graph.
+
+        Before torch 2.13, the nodes that it holds do not keep that graph alive.
+        """
         return torch_compat.NODES_OWN_GRAPH or not any([x.is_retained for x in self._roots])
 
     def _own(self, attribute: str) -> Any:
