@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tokenloss import torch_compat
 from tokenloss.lazy import gradient
-from tokenloss.lazy.gradient import Pending, Spec
 from tokenloss.lazy.logits import Logits
+from tokenloss.lazy.pending import Pending, Spec, unavailable
 from tokenloss.lazy.real_gradient import RealGradient
 from tokenloss.lazy.rules import Call
 from tokenloss.lazy.trees import replace
@@ -90,7 +90,7 @@ def add_hook(logits: Any, hook: Callable[[Tensor], Any]) -> Any:
         if isinstance(result, Pending) or not isinstance(given, Pending) or is_leaf:
             return result
         if real is None:
-            raise gradient.unavailable("a hook")
+            raise unavailable("a hook")
         return Pending.make(Spec.of(given), real.replaced(given.parts, result))
 
     logits._intercept()
@@ -131,7 +131,7 @@ def _observed(logits: Logits) -> Tensor:
     if any(root.last_bypass.count >= logits._made_at.count for root in logits._roots):
         raise RuntimeError(_BYPASSED)
     if memory.has_hidden_readers and logits._is_tracked and not memory.is_rewritten:
-        raise gradient.unavailable("this code")
+        raise unavailable("this code")
     if memory.real is None or not logits._is_tracked or memory.is_rewritten:
         return _in_graph(logits)
     is_all = logits._layout == memory.layout
@@ -140,7 +140,7 @@ def _observed(logits: Logits) -> Tensor:
         return _in_graph(logits)
     if logits._is_base() and logits._is_current():  # The real tensor's gradient comes here too.
         return logits  # type: ignore[return-value]
-    raise gradient.unavailable("this code")
+    raise unavailable("this code")
 
 
 def _backward(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -172,7 +172,7 @@ def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple:
         if isinstance(result, Pending):
             real = RealGradient.of(logits) if isinstance(logits, Logits) else None
             if real is None:
-                raise gradient.unavailable("torch.autograd.grad")
+                raise unavailable("torch.autograd.grad")
             result = real.compute(result.parts)
         results.append(result)
     return tuple(results)
@@ -194,7 +194,7 @@ class _Retainer:
     def read(self, logits: Logits) -> Tensor | None:
         """After a write, PyTorch would retain the gradient of the new values."""
         if self.edits != logits._memory.edits or logits._memory.is_rewritten:
-            raise gradient.unavailable("retain_grad before a write in place")
+            raise unavailable("retain_grad before a write in place")
         return self.grad
 
 

@@ -1,16 +1,15 @@
 """How gradients travel from the readers of lazy logits to the heads' operands.
 
-DDP, FSDP and DeepSpeed hook into the graph at the logits, so backward has to pass through them. The
-real gradient would be as large as the logits. A `Pending` tensor travels in its place, and lists
-what each reader found. A root's node turns that list into the gradients of its operands.
+Each reader sends a `Pending` tensor back through the graph. A root's node turns what arrives into
+the gradients of its operands.
 
 A link is a tensor without memory that stands for some logits in the graph.
 """
 
 import random
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,129 +23,17 @@ from tokenloss.engine.spec import Gradients
 from tokenloss.lazy import shared, strips
 from tokenloss.lazy.lifetime import when_freed
 from tokenloss.lazy.nodes import Leaf, Node, Operand, Port, leaves, step
+from tokenloss.lazy.pending import OwnPass, Parts, Pending, Spec, Work, added, parts_of
 from tokenloss.lazy.positions import run
 from tokenloss.lazy.root import Root, private_root
 from tokenloss.lazy.shared import Read
 from tokenloss.lazy.strips import Job
-from tokenloss.lazy.trees import replace
 from tokenloss.lazy.whole import differentiate_whole
-
-aten = torch.ops.aten
-COPIES = (aten.alias, aten.clone, aten.detach, aten.view, aten._to_copy)
-"""The operators with which autograd passes a tensor on. A view counts if it keeps the shape."""
 
 Links = dict[Port, Tensor]
 """For each port, the link that leads to it."""
 
-Work = Read | Job
-
 _marks = random.Random(0)
-
-
-class OwnPass(NamedTuple):
-    """What losses found that made a pass of their own."""
-
-    gradients: Gradients
-    jobs: tuple[Callable[[], Job] | None, ...]  # for each loss, a job that would give the same
-
-
-class Parts(NamedTuple):
-    """The parts of a gradient, which add up to the whole."""
-
-    work: Any = None  # a list of (port, work) or, so that adding is quick, a pair of such trees
-    own: dict[Port, OwnPass] = {}  # noqa: RUF012
-    real: Tensor | None = None  # until it reaches the logits that it belongs to
-    imbalance: dict[Port, int] = {}  # noqa: RUF012 (not 0 on a branch; see `_Fork`)
-
-    def plus(self, other: "Parts") -> "Parts":
-        own = self.own | other.own
-        for port in self.own.keys() & other.own.keys():
-            first, second = self.own[port], other.own[port]
-            own[port] = OwnPass(_add(first.gradients, second.gradients), first.jobs + second.jobs)
-        imbalance = self.imbalance | other.imbalance
-        for port in self.imbalance.keys() & other.imbalance.keys():
-            imbalance[port] = self.imbalance[port] + other.imbalance[port]
-        return Parts((self.work, other.work), own, _add((self.real,), (other.real,))[0], imbalance)
-
-    def items(self) -> Iterator[tuple[Port, Work]]:
-        waiting = [self.work]
-        while waiting:
-            if isinstance(tree := waiting.pop(), list):
-                yield from tree
-            elif tree is not None:
-                waiting += reversed(tree)
-
-
-class Spec(NamedTuple):
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-
-    @staticmethod
-    def of(like: Any) -> "Spec":
-        return Spec(like.shape, like.dtype, like.device)
-
-
-class Pending(Tensor):
-    """A gradient of lazy logits that has not been computed. `compute` may know how to."""
-
-    parts: Parts
-    compute: Callable[[Parts], Tensor] | None
-    __torch_function__ = torch_compat.no_torch_function
-
-    @staticmethod
-    def make(spec: Spec, parts: Parts = Parts(), compute: Any = None) -> "Pending":  # noqa: B008
-        pending = torch_compat.without_memory(Pending, *spec)
-        pending.parts, pending.compute = parts, compute
-        return pending
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Pending(the gradient of lazy logits, shape={tuple(self.shape)})"
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        first, packet, kwargs = args[0], operator.overloadpacket, kwargs or {}
-        if packet in (aten.add, aten.add_) and not kwargs and _are_alike(*args):
-            with torch_compat.autograd_in_operator():  # A second derivative passes through the sum.
-                parts = parts_of(first).plus(parts_of(args[1]))
-            if packet is aten.add:
-                return Pending.make(Spec.of(first), parts)
-            if isinstance(first, Pending):
-                first.parts = parts
-                return first
-        adds_nothing = packet is aten.add and isinstance(args[1], int) and args[1] == 0
-        if is_copy(operator, args) or adds_nothing:  # Python's `sum` starts with 0.
-            dtype, device = kwargs.get("dtype", first.dtype), kwargs.get("device", first.device)
-            return Pending.make(Spec(first.shape, dtype, device), first.parts, first.compute)
-        if packet is aten.isnan:  # for anomaly detection, which checks the operands' gradients too
-            return torch.zeros((), dtype=torch.bool, device=first.device)
-
-        def real(pending: Pending) -> Tensor:
-            if pending.compute is None or torch_compat.mutates(operator):
-                raise unavailable(packet.__name__)
-            with torch_compat.autograd_in_operator():
-                return pending.compute(pending.parts).to(pending.device, pending.dtype)
-
-        args, kwargs = replace((args, kwargs), Pending, real)
-        return operator(*args, **kwargs)
-
-
-def unavailable(use: str) -> RuntimeError:
-    return RuntimeError(
-        f"The gradient of these lazy logits is never computed, but {use} needs it. To read or "
-        "change it, use logits.materialize() in place of the logits."
-    )
-
-
-def is_copy(operator: Any, args: Sequence[Any]) -> bool:
-    packet = operator.overloadpacket
-    return packet in COPIES and (packet is not aten.view or args[1] == list(args[0].shape))
-
-
-def parts_of(gradient: Tensor) -> Parts:
-    return gradient.parts if isinstance(gradient, Pending) else Parts(real=gradient)
 
 
 def as_job(work: Work) -> Job:
@@ -315,13 +202,13 @@ class _RootNode(torch.autograd.Function):
         total: Gradients = (None,) * 5
         terms = len(work)
         for own in parts.own.values():
-            total, terms = _add(total, own.gradients), terms + len(own.jobs)
+            total, terms = added(total, own.gradients), terms + len(own.jobs)
         if work:
             # In the next step the loss will share, and one target may then not be enough.
             root.usage.needs_logits |= bool(parts.own) and any(
                 isinstance(x, Read) and x.name != "logsumexp" for _, x in work
             )
-            total = _add(total, _resolve(root, work, grad_to_add_into(ctx.leaf_node)))
+            total = added(total, _resolve(root, work, grad_to_add_into(ctx.leaf_node)))
         if root is not None:
             root.usage.terms += terms
             root.release()
@@ -453,12 +340,3 @@ def _resolve(root: Root, work: list[tuple[Port, Work]], into: Tensor | None) -> 
         found, root.values.leaves, (inputs, weight and into is None, *others), strict=True
     )
     return tuple(torch.zeros_like(y) if x is None and is_due else x for x, y, is_due in triples)  # type: ignore[arg-type]
-
-
-def _are_alike(first: Any, second: Any) -> bool:
-    return isinstance(second, Tensor) and first.shape == second.shape
-
-
-def _add(first: Gradients, second: Gradients) -> Gradients:
-    pairs = zip(first, second, strict=True)
-    return tuple([y if x is None else x if y is None else x + y for x, y in pairs])

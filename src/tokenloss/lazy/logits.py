@@ -12,6 +12,7 @@ from tokenloss.lazy import gradient, reading
 from tokenloss.lazy.folding import some_classes
 from tokenloss.lazy.memory import Layout, Memory, Place
 from tokenloss.lazy.nodes import Formula, leaves
+from tokenloss.lazy.pending import Spec
 from tokenloss.lazy.positions import contiguous_strides, grid
 from tokenloss.lazy.root import Root
 from tokenloss.lazy.rules import Call, by_rule
@@ -304,7 +305,7 @@ class Logits:
                 root.note_bypass()
         elif value.is_tracked:
             with recording():
-                links = gradient.relayed(value.links, gradient.Spec.of(value))
+                links = gradient.relayed(value.links, Spec.of(value))
             gradient.note_readers(*[x for x in value.links.values() if not self._shares_with(x)])
             memory.value = value._replace(links=links)
             self._links()

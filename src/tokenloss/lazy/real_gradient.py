@@ -10,9 +10,9 @@ from torch import Tensor
 from tokenloss.backends.protocol import LogitsSource, precise
 from tokenloss.lazy import gradient, reading, strips
 from tokenloss.lazy.folding import some_classes
-from tokenloss.lazy.gradient import Parts
 from tokenloss.lazy.logits import Logits
 from tokenloss.lazy.nodes import Formula, Port, Transform, leaves
+from tokenloss.lazy.pending import Parts, unavailable
 from tokenloss.lazy.positions import Positions
 from tokenloss.lazy.root import Root, existing
 from tokenloss.lazy.strips import Job
@@ -143,11 +143,11 @@ class RealGradient(NamedTuple):
 
 def _jobs(parts: Parts) -> list[tuple[Port, Job]]:
     if any(parts.imbalance.values()):
-        raise gradient.unavailable("this code")
+        raise unavailable("this code")
     jobs = [(port, gradient.as_job(work)) for port, work in parts.items()]
     for port, own in parts.own.items():
         if None in own.jobs:
-            raise gradient.unavailable("this code")
+            raise unavailable("this code")
         jobs += [(port, job()) for job in own.jobs if job is not None]
     return jobs
 

@@ -22,6 +22,7 @@ from tokenloss.lazy.gradient import Links
 from tokenloss.lazy.logits import Logits
 from tokenloss.lazy.memory import Claim, Layout, Memory
 from tokenloss.lazy.nodes import Formula, Port, with_ports
+from tokenloss.lazy.pending import aten, is_copy
 from tokenloss.lazy.positions import run
 from tokenloss.lazy.real_gradient import job_maker
 from tokenloss.lazy.root import Root, clock
@@ -137,9 +138,9 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
             logits._prepare()
             logits._expect_real_gradient()
         with torch.no_grad(), torch_compat.autograd_in_operator():
-            if gradient.is_copy(operator, args) and args[0]._memory.real is None:
+            if is_copy(operator, args) and args[0]._memory.real is None:
                 copy = args[0]._view(args[0]._layout, detaches=True)
-                if operator.overloadpacket in (gradient.aten.clone, gradient.aten._to_copy):
+                if operator.overloadpacket in (aten.clone, aten._to_copy):
                     copy = copy.to(
                         **{x: kwargs[x] for x in ("dtype", "device") if x in kwargs}, copy=True
                     )
