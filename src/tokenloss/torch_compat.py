@@ -31,6 +31,9 @@ assert_on_device = torch._assert_async
 is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 """Whether a tensor comes from a `torch.func` transform."""
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+running_node = torch._C._current_autograd_node
+backward_id = torch._C._current_graph_task_id
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
 collate_functions = default_collate_fn_map
 is_backward_batched = functools.partial(
     torch._C._dispatch_tls_is_dispatch_key_included, torch._C._dispatch_key_parse("VmapMode")

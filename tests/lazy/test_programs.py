@@ -290,6 +290,19 @@ def test_compiled_programs(graphs, name):
     assert graphs
 
 
+def test_a_compiled_program_passes_the_gradient_through_writes_that_are_not_recorded(graphs):
+    def code(z, t, y):
+        z.data[..., :3] = -math.inf
+        z.data.clamp_(min=-1)
+        return z.sin().sum(-1)
+
+    student, teacher = heads(dtype=torch.float64)
+    with staying_lazy():
+        found = run(code, student, teacher, student.target)
+    torch.testing.assert_close(found, run(code, student, teacher, student.target, materialize=True))
+    assert graphs
+
+
 def test_a_changing_exponent_is_compiled_only_a_few_times(graphs, monkeypatch):
     monkeypatch.setattr(program, "_MOST_VARIANTS", 1)
     head, hidden = tokenloss.Head(8, 50, lazy=True, strict=True), torch.randn(6, 8)

@@ -59,6 +59,11 @@ class Watch:
         is_ours = self._matrix.untyped_storage() is self.storage
         return "written" if is_ours and version(self._matrix) != self._version else "intact"
 
+    def is_apart(self) -> bool:
+        """Whether it holds values that the caller's matrix no longer shares."""
+        is_replaced = self._matrix.untyped_storage() is not self.storage
+        return self.values is not None and (self.is_copy or is_replaced)
+
 
 def fingerprint_of(matrix: Tensor, options: Options) -> Tensor:
     checksums = _checksums_later if torch.compiler.is_compiling() else _checksums

@@ -14,6 +14,7 @@ from tokenloss import torch_compat
 from tokenloss.lazy import gradient
 from tokenloss.lazy.logits import Logits
 from tokenloss.lazy.pending import Pending, Spec, unavailable
+from tokenloss.lazy.readable import Readable, passed_on
 from tokenloss.lazy.real_gradient import RealGradient
 from tokenloss.lazy.rules import Call
 from tokenloss.lazy.trees import replace
@@ -40,6 +41,10 @@ def about_graph(call: Call) -> Any:
             return retainer.read(call.args[0])
         retainer.grad = call.args[1]
         return None
+    if name == "retains_grad" and getattr(call.args[0], "_retainer", None) is not None:
+        return True
+    if name == "grad" and len(call.args) == 1 and _is_own_leaf(call.args[0]):
+        return _leaf_gradient(call.args[0])
     args, kwargs = call.args, call.kwargs
     # PyTorch asks about this very tensor, not about the one that has its history.
     is_own = (name == "grad" and _is_own_leaf(args[0])) or not torch_compat.has_torch_function()
@@ -67,8 +72,8 @@ def about_graph(call: Call) -> Any:
         return own.__get__(first) if len(args) == 1 else own.__set__(*args)
 
 
-def add_hook(logits: Any, hook: Callable[[Tensor], Any]) -> Any:
-    """`hook` gets a gradient that is computed if it is used."""
+def add_hook(logits: Any, hook: Callable[[Tensor], Any] | None) -> Any:
+    """`hook` gets a gradient that is computed if it is used. With None, the next node does."""
     known, accumulates = RealGradient.of(logits), logits._root.options.accumulate
     is_base, view_hooks = logits._is_base(), logits._memory.view_hooks
 
@@ -77,17 +82,22 @@ def add_hook(logits: Any, hook: Callable[[Tensor], Any]) -> Any:
         if given is None:  # After a write, the old node of a view runs with no gradient.
             return None
         real = known if is_base or id(hook) in view_hooks else None
-        if isinstance(given, Pending):
-            given.compute = real and real.compute
-        result = hook(given)
-        if result is None or result is given:
-            return None
+        shown = Readable.of(given, real and real.compute) if type(given) is Pending else given
+        if hook is None:
+            return shown
+        result = hook(shown)
+        if result is None or result is shown:
+            if not (isinstance(shown, Readable) and shown.was_written()):
+                return None
+            result = shown
         if accumulates:  # Part of the gradient is in the weight's `.grad` by now.
             raise RuntimeError(
                 "accumulate=True cannot be used with a hook that replaces the gradient of lazy "
                 "logits. Leave out accumulate, or put the hook on logits.materialize()."
             )
-        if isinstance(result, Pending) or not isinstance(given, Pending) or is_leaf:
+        result = result.computed() if isinstance(result, Readable) else result
+        # If `given` was readable, it is on its way to a custom Function, which takes a real one.
+        if isinstance(result, Pending) or type(given) is not Pending or is_leaf:
             return result
         if real is None:
             raise unavailable("a hook")
@@ -113,6 +123,16 @@ def _is_own_leaf(logits: Any) -> bool:
     return isinstance(logits, Logits) and logits._own("is_leaf") and logits._own("requires_grad")
 
 
+def _leaf_gradient(logits: Any) -> Tensor | None:
+    """For a Function whose backward has run a backward of its own, as a checkpoint's does."""
+    found, node = logits._own("grad"), torch_compat.running_node()
+    if type(found) is Pending and node is not None:
+        real = RealGradient.of(logits)
+        found = logits.grad = Readable.of(found, real and real.compute)
+        node.register_hook(lambda sent, _: tuple([passed_on(x) for x in sent]))
+    return found
+
+
 def _in_graph(logits: Logits) -> Tensor:
     """The tensor that has the present history of these logits."""
     logits._prepare()
@@ -134,8 +154,10 @@ def _observed(logits: Logits) -> Tensor:
         raise unavailable("this code")
     if memory.real is None or not logits._is_tracked or memory.is_rewritten:
         return _in_graph(logits)
+    # A view of all the memory shares its base's real tensor, and would see the base's gradient.
     is_all = logits._layout == memory.layout
-    if not memory.has_lazy_readers and (is_all or not logits._has_views):
+    is_apart = logits._held_base is None if is_all else not logits._has_views
+    if not memory.has_lazy_readers and is_apart:
         memory.edits += 1  # Makes a later Function raise, since it would skip the hook.
         return _in_graph(logits)
     if logits._is_base() and logits._is_current():  # The real tensor's gradient comes here too.
@@ -145,11 +167,24 @@ def _observed(logits: Logits) -> Tensor:
 
 def _backward(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """`backward`, for outputs that may be lazy. A real gradient for them becomes a job."""
-    args, kwargs = replace((args, kwargs), Logits, _as_output)
+    if kwargs.get("inputs") is not None:
+        kwargs = kwargs | {"inputs": replace(kwargs["inputs"], Logits, _as_input)}
+    others = {name: x for name, x in kwargs.items() if name != "inputs"}
+    args, others = replace((args, others), Logits, _as_output)
+    kwargs = kwargs | others
     with torch_compat.without_torch_function():
         return (function if function is torch.autograd.backward else Tensor.backward)(
             *args, **kwargs
         )
+
+
+def _as_input(logits: Any) -> Tensor:
+    """`backward(inputs=...)` retains the gradients of its inputs."""
+    tensor: Any = _observed(logits)
+    if isinstance(tensor, Logits) and tensor._is_tracked and not _is_own_leaf(tensor):
+        tensor.retain_grad()
+        logits._retainer = tensor._retainer
+    return tensor
 
 
 def _as_output(logits: Logits) -> Tensor:

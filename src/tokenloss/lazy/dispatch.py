@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tokenloss.checks import is_in_backward
-from tokenloss.lazy import names, reading
+from tokenloss.lazy import gradient, names, reading
 from tokenloss.lazy.autograd import about_graph
 from tokenloss.lazy.indices import is_basic, items_of
 from tokenloss.lazy.logits import Logits, lazy
 from tokenloss.lazy.memory import Layout
-from tokenloss.lazy.nodes import Formula, leaves
+from tokenloss.lazy.nodes import Formula, Node, Step, leaves
 from tokenloss.lazy.rules import REWRITES, RULES, Call, by_rule, is_pointwise
 from tokenloss.lazy.trees import found_in, replace
 from tokenloss.lazy.values import Value, lifted
@@ -80,8 +80,12 @@ def _by_rule(call: Call, first: Logits | None) -> Any:
                 reading.announce(value, call.name)
             return reading.real(value)
         logits = lazy(value, first if keeps_strides else None)
-        is_new = value.node is not values[0].node and is_inside_autograd_function()
-        logits._memory.is_from_function = is_new or first._memory.is_from_function
+        logits._memory.is_from_function = first._memory.is_from_function
+        if is_inside_autograd_function():
+            if value.node is not values[0].node:
+                logits._memory.is_from_function = True
+            elif logits.shape == first.shape:
+                logits._memory.marks[logits._layout] = first._memory.marks.get(first._layout)
         return logits
 
     return replace(result, Value, finished)
@@ -160,6 +164,12 @@ def _in_place(call: Call) -> Logits | None:
         return None  # The Function's backward will expect the whole gradient.
     if memory.value.home.source.shard is not None and logits.shape[-1] != place.width:
         return None
+    if logits._is_data and memory.value.is_tracked and _is_read_by_backward(memory.value.node):
+        raise RuntimeError(
+            f"{call.name} writes through .data into the result of a softmax or a similar function. "
+            "PyTorch's backward would read the changed values, and that of lazy logits cannot. "
+            "Make a new tensor without .data, or start from logits.materialize()."
+        )
     new = None
     if not logits._is_simply_computed():
         kwargs = {x: y for x, y in call.kwargs.items() if x != "inplace"}
@@ -187,6 +197,13 @@ def _in_place(call: Call) -> Logits | None:
     return logits
 
 
+def _is_read_by_backward(node: Node) -> bool:
+    """Whether PyTorch computes the gradient of this node's operation from its result."""
+    if isinstance(node, Formula):
+        return node.kind != "logits" and node.factor == 1
+    return isinstance(node, Step) and node.name in names.SAVING_RESULT
+
+
 def _on_real(call: Call, everyone: list[Logits], is_in_place: bool) -> Any:
     """A collective may write into any of its arguments, and leaves no trace of that."""
     written: list[Any] = [*call.args[:is_in_place], call.kwargs.get("out")]
@@ -201,9 +218,11 @@ def _on_real(call: Call, everyone: list[Logits], is_in_place: bool) -> Any:
         elif call.name != "requires_grad_":
             logits._memory.note_write()
     args, kwargs = replace((call.args, call.kwargs), Logits, lambda x: x._real(call.name))
-    result = call.function(*args, **kwargs)
     if torch.compiler.is_compiling():
-        return result
+        return call.function(*args, **kwargs)
+    if call.name in ("assigning to data_", "requires_grad_") and isinstance(call.args[0], Logits):
+        return _on_alias(call, args, kwargs)
+    result = call.function(*args, **kwargs)
     for logits in everyone:
         known = logits._known_real
         if logits._memory.real is None and known is not None and known[2] != version(known[1]):
@@ -212,6 +231,20 @@ def _on_real(call: Call, everyone: list[Logits], is_in_place: bool) -> Any:
         return result
     may_be_marked_dirty = is_in_place and first._is_tracked and is_inside_autograd_function()
     return first if first._memory.real is None or may_be_marked_dirty else result
+
+
+def _on_alias(call: Call, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """For a change of one tensor that its older views must not see."""
+    logits, real = call.args[0], args[0]
+    if not real.requires_grad:
+        real = real.detach()
+    elif call.name == "requires_grad_":
+        return call.function(*args, **kwargs)
+    elif not real.is_leaf:
+        real = gradient.rejoin(real, real.detach())
+    result = call.function(real, *args[1:], **kwargs)
+    logits._move_to(real)
+    return result
 
 
 def _from_metadata(call: Call) -> Any:

@@ -6,6 +6,7 @@ the gradients of its operands.
 A link is a tensor without memory that stands for some logits in the graph.
 """
 
+import functools
 import random
 import weakref
 from collections.abc import Sequence
@@ -199,23 +200,23 @@ class _RootNode(torch.autograd.Function):
             return (None,) * 7
         parts = _arrived(ctx, gradient)
         root, work = ctx.root(), list(parts.items())
-        total: Gradients = (None,) * 5
-        terms = len(work)
+        found, terms = [], len(work)
         for own in parts.own.values():
-            total, terms = added(total, own.gradients), terms + len(own.jobs)
+            found.append(own.gradients)
+            terms += len(own.jobs)
         if work:
             # In the next step the loss will share, and one target may then not be enough.
             root.usage.needs_logits |= bool(parts.own) and any(
                 isinstance(x, Read) and x.name != "logsumexp" for _, x in work
             )
-            total = added(total, _resolve(root, work, grad_to_add_into(ctx.leaf_node)))
+            found.append(_resolve(root, work, grad_to_add_into(ctx.leaf_node)))
         if root is not None:
             root.usage.terms += terms
             root.release()
             root.is_retained = torch_compat.backward_retains_graph()
             root.set_spent(not root.is_retained)
         Watch.backward_passes += 1
-        return None, None, *total
+        return None, None, *(functools.reduce(added, found) if found else (None,) * 5)
 
 
 class _Gate(torch.autograd.Function):
@@ -268,7 +269,7 @@ class _OperandsNode(torch.autograd.Function):
     def forward(ctx: Any, link: Tensor, formula: Leaf) -> tuple:
         root, port = formula.root, formula.port
         ctx.set_materialize_grads(False)
-        ctx.spec, ctx.port, ctx.formula, ctx.job = Spec.of(link), port, formula, None
+        ctx.spec, ctx.port, ctx.formula, ctx.describe = Spec.of(link), port, formula, None
         aliases = tuple([x if x is None else x.detach() for x in root.source.leaves])
         pairs = zip(aliases, root.needs_grad, strict=True)
         ctx.mark_non_differentiable(*[x for x, needed in pairs if x is not None and not needed])
@@ -277,9 +278,9 @@ class _OperandsNode(torch.autograd.Function):
     @staticmethod
     @torch_compat.never_compiled_alone
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple:
-        own = OwnPass(gradients, (ctx.job,))
+        own = OwnPass(gradients, (ctx.describe and ctx.describe(),))
         if not torch_compat.backward_retains_graph():
-            ctx.formula = ctx.job = None  # A loss that is kept must not keep the hidden states.
+            ctx.formula = ctx.describe = None  # A kept loss must not keep the hidden states.
         return Pending.make(ctx.spec, Parts(own={ctx.port: own})), None
 
 

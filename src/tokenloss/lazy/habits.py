@@ -22,12 +22,14 @@ class Usage:
         needs_logits: whether backward needed more than one class's logprob and the logsumexp.
         runs_program: whether backward ran code that no kernel knows.
         reads_wide, reads_rounded: whether anything read unrounded logits, and 16-bit ones.
+        roots: weak references to this call's root, last, and to older ones that may keep logits.
     """
 
     def __init__(self, tokens: int) -> None:
         self.tokens, self.rows, self.terms, self.needs_logits = tokens, 0, 0, False
         self.runs_program = self.reads_wide = self.reads_rounded = False
         self.statistics: set[str] = set()
+        self.roots: list[Any] = []
 
     @property
     def rereads(self) -> bool:

@@ -337,7 +337,9 @@ def lazy(value: Value, like: Logits | None = None) -> Logits:
 
 def _with_values(rows: Tensor, values: Tensor) -> Tensor:
     """A write without gradients changes the values, but not their history."""
-    return values + (rows - rows.detach()).where(rows.isfinite(), 0)
+    result = rows.clone()
+    result.detach().copy_(values.detach())
+    return result
 
 
 def _may_lose(memory: Memory) -> bool:

@@ -83,6 +83,8 @@ class Memory:
         has_lazy_readers: whether a gradient may come that does not pass through `real`.
         has_hidden_readers: whether a write without gradients has followed a reader. Our history
             then starts anew, unlike that of real logits, so a new hook would miss that reader.
+        marks: for each layout, the mark of the Function's input whose values it has. See
+            `functions.py`.
         is_base_detached: whether `detach_` has been called on the base.
         is_from_function: whether a custom `autograd.Function` computed it.
         is_replayed: whether a checkpoint has used it. Its second run must find it lazy too.
@@ -100,6 +102,7 @@ class Memory:
         self.seen_writes = 0
         self.hooked_links: Any = None
         self.view_hooks: list[int] = []
+        self.marks: dict[Layout, object] = {}
         self.has_lazy_readers = self.has_hidden_readers = False
         self.is_from_function = self.is_replayed = self.is_base_detached = False
         # Between two classes of a token lie the tokens of the axes behind the class axis.
@@ -122,6 +125,7 @@ class Memory:
         self.real = None if self.real is None else self.real.detach()
 
     def note_write(self) -> None:
+        self.marks = {}
         if self.shared_writes is not None:
             self.seen_writes = self.shared_writes[0] = self.seen_writes + 1
 

@@ -112,6 +112,10 @@ EXPORTS = frozenset(("numpy", "__array__", "__dlpack__"))
 ADDRESSES = frozenset(("data_ptr", "storage"))
 
 
+SAVING_RESULT = {"softmax", "log_softmax", "exp", "sigmoid", "tanh", "relu", "sqrt", "reciprocal"}
+"""Common operations whose gradient PyTorch computes from their result."""
+
+
 def with_reduction(keywords: dict[str, Any]) -> dict[str, Any]:
     """A loss's keywords, with `reduction` in place of the older `size_average` and `reduce`."""
     averages, reduces = keywords["size_average"], keywords.get("reduce")

@@ -16,7 +16,6 @@ from tokenloss.engine.spec import Gradients
 from tokenloss.lazy.nodes import Port
 from tokenloss.lazy.shared import Read
 from tokenloss.lazy.strips import Job
-from tokenloss.lazy.trees import replace
 
 aten = torch.ops.aten
 COPIES = (aten.alias, aten.clone, aten.detach, aten.view, aten._to_copy)
@@ -70,16 +69,15 @@ class Spec(NamedTuple):
 
 
 class Pending(Tensor):
-    """A gradient of lazy logits that has not been computed. `compute` may know how to."""
+    """A gradient of lazy logits that has not been computed. It can only be copied and added."""
 
     parts: Parts
-    compute: Callable[[Parts], Tensor] | None
     __torch_function__ = torch_compat.no_torch_function
 
     @staticmethod
-    def make(spec: Spec, parts: Parts = Parts(), compute: Any = None) -> "Pending":  # noqa: B008
+    def make(spec: Spec, parts: Parts = Parts()) -> "Pending":  # noqa: B008
         pending = torch_compat.without_memory(Pending, *spec)
-        pending.parts, pending.compute = parts, compute
+        pending.parts = parts
         return pending
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -90,29 +88,24 @@ class Pending(Tensor):
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         first, packet, kwargs = args[0], operator.overloadpacket, kwargs or {}
-        if packet in (aten.add, aten.add_) and not kwargs and _are_alike(*args):
+        is_sum = packet is aten.add or (packet is aten.add_ and type(first) is Pending)
+        if is_sum and not kwargs and _are_alike(*args):
             with torch_compat.autograd_in_operator():  # A second derivative passes through the sum.
                 parts = parts_of(first).plus(parts_of(args[1]))
             if packet is aten.add:
                 return Pending.make(Spec.of(first), parts)
-            if isinstance(first, Pending):
-                first.parts = parts
-                return first
+            first.parts = parts
+            return first
         adds_nothing = packet is aten.add and isinstance(args[1], int) and args[1] == 0
         if is_copy(operator, args) or adds_nothing:  # Python's `sum` starts with 0.
             dtype, device = kwargs.get("dtype", first.dtype), kwargs.get("device", first.device)
-            return Pending.make(Spec(first.shape, dtype, device), first.parts, first.compute)
-        if packet is aten.isnan:  # for anomaly detection, which checks the operands' gradients too
+            return Pending.make(Spec(first.shape, dtype, device), first.parts)
+        # Anomaly detection calls these two in turn. It will check the operands' gradients too.
+        if packet is aten.isnan:
+            return Pending.make(Spec(first.shape, torch.bool, first.device))
+        if packet is aten._is_any_true:
             return torch.zeros((), dtype=torch.bool, device=first.device)
-
-        def real(pending: Pending) -> Tensor:
-            if pending.compute is None or torch_compat.mutates(operator):
-                raise unavailable(packet.__name__)
-            with torch_compat.autograd_in_operator():
-                return pending.compute(pending.parts).to(pending.device, pending.dtype)
-
-        args, kwargs = replace((args, kwargs), Pending, real)
-        return operator(*args, **kwargs)
+        raise unavailable(packet.__name__)
 
 
 def unavailable(use: str) -> RuntimeError:

@@ -16,9 +16,11 @@ from tokenloss.lazy.pending import Parts, unavailable
 from tokenloss.lazy.positions import Positions
 from tokenloss.lazy.root import Root, existing
 from tokenloss.lazy.strips import Job
+from tokenloss.torch_compat import backward_id
 
 _RESHAPES = ("View", "UnsafeView", "Reshape", "Slice", "Index", "Expand", "AsStrided", "Clone")
 _MOST_RESHAPES = 4
+_LEAST_SLOPE = 2**-14  # of a softcap, where its input is about 5.5 times the cap
 
 
 def job_maker(logits: Logits) -> Callable[[Tensor], Job] | None:
@@ -54,32 +56,38 @@ def note_results(
     node = None if torch.compiler.is_compiling() else _operands_node(source)
     if node is None or (formula := node.formula) is None:
         return
-    upstream: dict[int, Tensor] = {}
+    upstream: dict[int, tuple[int, Tensor | None]] = {}
+
+    def note(at: int, output: int, gradients: Sequence[Tensor | None]) -> None:
+        upstream[at] = backward_id(), gradients[output]
+
     for at, result in enumerate(results):
-        if result.requires_grad:
-            result.register_hook(functools.partial(upstream.__setitem__, at))
+        if result.grad_fn is not None:  # A node's hooks run after the caller's hooks on the tensor.
+            result.grad_fn.register_prehook(functools.partial(note, at, result.output_nr))
     shape, class_weight = source.inputs.shape[:-1], source.class_weight
 
-    def job() -> Job:
+    def job(backward: int, gradients: dict[int, tuple[int, Tensor | None]]) -> Job:
         root = formula.root
         with strips.quietly(root.device):
             rows = root.rows(root.operands, formula.positions).detach()
             with torch.enable_grad():
                 logits = existing(rows.requires_grad_().view(*shape, rows.shape[1]))
                 found = again(formula.transform.applied(logits._replace(class_weight=class_weight)))
-            given = [(found[at], x) for at, x in upstream.items() if x is not None]
+            # An earlier backward may have used other results.
+            own = {at: x for at, (when, x) in gradients.items() if when == backward}
+            given = [(found[at], x) for at, x in own.items() if x is not None]
             grads = torch.autograd.grad([x for x, _ in given], rows, [x for _, x in given])
         raw = formula.but(transform=Transform(1.0, None, rows.shape[1]), kind="logits", factor=1.0)
         return Job(raw, precise(rows.dtype), None, grads)
 
-    node.job = job
+    node.describe = lambda: functools.partial(job, backward_id(), upstream.copy())
 
 
 def _operands_node(source: LogitsSource) -> Any:
     """The node that gave a loss these operands. The hidden states may have been reshaped since."""
-    node = next(
-        (x.grad_fn for x in reversed(source.leaves) if x is not None and x.requires_grad), None
-    )
+    node: Any = None
+    for leaf in source.leaves:
+        node = leaf.grad_fn if leaf is not None and leaf.requires_grad else node
     for _ in range(_MOST_RESHAPES):
         if node is None or hasattr(node, "formula") or not node.name().startswith(_RESHAPES):
             break
@@ -123,7 +131,13 @@ class RealGradient(NamedTuple):
         if softcap is not None:
             raw = root.rows(root.operands, self.positions)[:, :classes].to(rows.dtype)
             slopes = 1 - torch.tanh(raw * (scale / softcap)).square()
-            rows = (rows / slopes).where(slopes != 0, 0)
+            if (slopes < _LEAST_SLOPE).any():
+                raise RuntimeError(
+                    f"Some of these lazy logits are so near their softcap of {softcap:g} that "
+                    "rounding would spoil their gradient. To read or change it, use "
+                    "logits.materialize() in place of the logits."
+                )
+            rows = rows / slopes
         return self._shaped(rows) if parts.real is None else self._shaped(rows) + parts.real
 
     def replaced(self, parts: Parts, real: Tensor) -> Parts:
@@ -142,12 +156,10 @@ class RealGradient(NamedTuple):
 
 
 def _jobs(parts: Parts) -> list[tuple[Port, Job]]:
-    if any(parts.imbalance.values()):
+    if any(parts.imbalance.values()) or any(None in x.jobs for x in parts.own.values()):
         raise unavailable("this code")
     jobs = [(port, gradient.as_job(work)) for port, work in parts.items()]
     for port, own in parts.own.items():
-        if None in own.jobs:
-            raise unavailable("this code")
         jobs += [(port, job()) for job in own.jobs if job is not None]
     return jobs
 

@@ -38,6 +38,7 @@ class Root:
         nodes: weak references to the autograd nodes through which gradients come here.
         is_retained: whether the last backward kept its graph.
         is_cut_off: whether `source` has lost its history, since no gradient can come any more.
+        is_retired: whether newer calls have been read. It then keeps nothing large.
         port: where gradients are sent, or None if no operand needs one.
         is_output: whether a module returned these logits. Wrappers such as FSDP hook into those.
         is_intercepted: whether a hook or a custom Function may lie on a gradient's way here.
@@ -72,7 +73,7 @@ class Root:
         self.pins: dict[tuple, Pins] = {}
         self.children: list[tuple[Any, Root]] = []
         self.link: weakref.ref[Tensor] | None = None
-        self.is_cut_off = self.is_retained = False
+        self.is_cut_off = self.is_retained = self.is_retired = False
         self.nodes: list[weakref.ref] = []
         self.readers = 0  # that may send a gradient
         self._head: Any = None
@@ -121,6 +122,11 @@ class Root:
         if self.options.accumulate:
             stand_in_for(source.weight, weight)
         self._hold(source._replace(weight=weight, fingerprint=None))
+
+    def own_weight_bytes(self) -> int:
+        """The size of the weight if it is a copy or an old one, and otherwise 0."""
+        found = watch_of(self.source)
+        return filled(self.source.weight).nbytes if found is None or found.is_apart() else 0
 
     def hold_on(self) -> None:
         """The caller has detached these logits, and so may want them in a later step."""
@@ -192,7 +198,10 @@ class Root:
         if self._known_usages is None:
             usage, head = habits.Usage(self.tokens), self._head and self._head()
             kind = self.port is None, self._depth
-            self._known_usages = usage, None if head is None else habits.succeed(head, kind, usage)
+            habit = None if head is None else habits.succeed(head, kind, usage)
+            self._known_usages = usage, habit
+            if head is not None:
+                usage.roots = [*_retire([] if habit is None else habit.roots), weakref.ref(self)]
         return self._known_usages
 
     def start_loss(self, rows: int) -> None:
@@ -247,15 +256,19 @@ class Root:
         return None if kept is None or (is_wide and kept.dtype != self.dtype_of(True)) else kept
 
     def keep(self, is_wide: bool) -> None:
-        if self.kept is None:
+        if self.kept is None and self._may_keep:
             kept = self._multiply(self.operands(), run(self.tokens), is_wide)
             self._kept = kept, version(kept)
+
+    @property
+    def _may_keep(self) -> bool:
+        return self.options.memory_budget is None and not self.is_retired
 
     def _dtype_to_keep(self) -> torch.dtype | None:
         if (kept := self.kept) is not None:
             return kept.dtype
         source, habit = self.values, self.habit
-        if habit is None or not habit.rereads or self.options.memory_budget is not None:
+        if habit is None or not habit.rereads or not self._may_keep:
             return None
         most = _MOST_KEPT_ON_A_CPU if source.inputs.is_cpu else _MOST_KEPT
         dtypes = [self.dtype_of(True)] * habit.reads_wide + [self.row_dtype] * habit.reads_rounded
@@ -269,7 +282,7 @@ class Root:
         weight, b = (x if x is None else x[: source.classes] for x in (source.weight, source.b))
         cast = source._replace(weight=filled(weight).to(source.dtype))
         cast = cast if b is None else cast._replace(b=b.to(source.dtype))
-        if filled(source.weight).dtype != source.dtype and self.options.memory_budget is None:
+        if filled(source.weight).dtype != source.dtype and self._may_keep:
             self._operands = cast  # A loop over small pieces must not cast it each time.
         return cast
 
@@ -311,6 +324,23 @@ class Root:
                 left = select(left, positions).to(head.dtype)
                 multiply(left, filled(right).T, out, add=add, square=SQUARE)
         return out
+
+
+def _retire(roots: list[weakref.ref]) -> list[weakref.ref]:
+    """Frees what old calls of a head keep, or a few stored tokens would hold all their logits.
+
+    Returns those that are spared: the latest call, and any that still waits for its backward.
+    """
+    spared = []
+    for reference in roots[:-1]:
+        if (root := reference()) is None:
+            continue
+        if root.port is None or root.is_cut_off or root.usage.terms:
+            root.is_retired = True
+            root.release()
+        else:
+            spared.append(reference)
+    return spared + roots[-1:]
 
 
 def existing(logits: Tensor) -> LogitsSource:

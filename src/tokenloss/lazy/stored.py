@@ -1,35 +1,63 @@
-"""Computes stored logits at their second optimiser step, if that frees memory.
+"""Computes logits that the caller has stored, if that frees memory.
 
-Lazy logits that outlast an optimiser's step hold a copy of the weight. A list of a few tokens'
-logits from every step would hold as many copies.
+Lazy logits hold all the hidden states of their call. If they outlast a change of the weight, they
+hold the old weight too. A list of a few tokens' logits from every batch would hold as many copies.
 """
 
 import contextlib
 import functools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tokenloss.engine.fingerprint import watch_of
+from tokenloss.checks import is_in_backward
 from tokenloss.lazy import reading
 from tokenloss.lazy.logits import Logits
 from tokenloss.lazy.memory import Memory
 from tokenloss.lazy.nodes import Operand, leaves
 from tokenloss.lazy.positions import run
-from tokenloss.lazy.root import private_root
-from tokenloss.torch_compat import breaks_graph
+from tokenloss.lazy.root import Root, private_root
+from tokenloss.torch_compat import breaks_graph, has_saved_tensor_hooks, is_inside_autograd_function
 
-_recent: "weakref.WeakValueDictionary[int, Logits]" = weakref.WeakValueDictionary()
-_older: "list[weakref.ref[Logits]]" = []  # from the step before
+
+class _Turns:
+    """Looks at each memory once, two turns of a loop after it was made.
+
+    Newer logits are left alone, since a loop's variables last until its next turn.
+    """
+
+    def __init__(self) -> None:
+        self.recent: weakref.WeakValueDictionary[int, Logits] = weakref.WeakValueDictionary()
+        self._older: Sequence[weakref.ref[Logits]] = []
+        self._judged: weakref.WeakSet[Memory] = weakref.WeakSet()
+
+    def advance(self) -> None:
+        older, self._older = self._older, self.recent.valuerefs()
+        self.recent.clear()
+        views: dict[Memory, list[Logits]] = {}
+        for at, reference in enumerate((*older, *self._older)):
+            if (logits := reference()) is None or logits._memory in self._judged:
+                continue
+            if at < len(older) or logits._memory in views:
+                views.setdefault(logits._memory, []).append(logits)
+        if views and self is _calls and _may_be_checkpointed():
+            self._older = [x for x in (*older, *self._older) if x() is not None]
+            return
+        self._judged.update(views)
+        for memory, own in views.items():
+            _free_heads(memory, own)
+
+
+_steps, _calls = _Turns(), _Turns()  # of optimisers, and of heads
+note_call = _calls.advance
 _optimizers: set[int] = set()  # When one of them steps again, a new step has begun.
-_judged: "weakref.WeakSet[Memory]" = weakref.WeakSet()
 
 
 def note_view(logits: Logits) -> None:
     _listen_to_optimizers()
-    _recent[id(logits)] = logits
+    _steps.recent[id(logits)] = _calls.recent[id(logits)] = logits
 
 
 @functools.cache
@@ -39,43 +67,38 @@ def _listen_to_optimizers() -> None:
 
 @breaks_graph
 def _before_step(optimizer: Any, *_: Any) -> None:
-    """The logits of this step are left alone, since a loop's variables last until its next turn."""
     if not _optimizers or id(optimizer) in _optimizers:
-        recent = _recent.valuerefs()
-        _compute(*([x for each in refs if (x := each()) is not None] for refs in (_older, recent)))
-        _older[:] = recent
-        _recent.clear()
+        _steps.advance()
         _optimizers.clear()
     _optimizers.add(id(optimizer))
 
 
-def _compute(older: list[Logits], recent: list[Logits]) -> None:
-    """All the views of one memory move together, so that they still see each other's writes."""
-    views: dict[Memory, list[Logits]] = {x._memory: [] for x in older if x._memory not in _judged}
-    for logits in *older, *recent:
-        views.get(logits._memory, []).append(logits)
-    _judged.update(views)
-    for memory, own in views.items():
-        if not any(x._is_tracked for x in own) and (real := _without_heads(memory)) is not None:
-            for logits in own:
-                logits._become(type(logits)(real, logits._layout, is_detached=True))
+def _may_be_checkpointed() -> bool:
+    """Both runs of a checkpoint must find the same memories real, so the next turn must wait."""
+    return is_in_backward() or has_saved_tensor_hooks() or is_inside_autograd_function()
 
 
-def _without_heads(memory: Memory) -> Memory | None:
-    """The same values in real memory. None if that would free none on the head's device."""
-    watches = {watch_of(leaf.root.source) for leaf in leaves(memory.value.node)}
-    copied = sum(x.values.nbytes for x in watches if x and x.is_copy and x.values is not None)
-    if not copied:
-        return None
-    value = memory.value._replace(is_tracked=False, links={})
-    real: Tensor | None = memory.real
-    is_smaller = value.device != value.home.device or memory.size * value.dtype.itemsize <= copied
-    if real is None and is_smaller and reading.can_run_strips(value):
+def _free_heads(memory: Memory, views: list[Logits]) -> None:
+    """Makes the memory real, if that is better than holding the operands of its heads."""
+    value = memory.value
+    roots = {x.root for x in leaves(value.node) if x.root.source.weight is not None}
+    if value.is_tracked or not roots or not reading.can_run_strips(value):
+        return
+    if memory.real is None and _is_worth_computing(memory, roots):
         with contextlib.suppress(RuntimeError):  # Stale logits raise when the user reads them.
-            real = reading.real(value)
-    if real is None:
-        return None
-    root = private_root(real.detach().movedim(value.axis, -1))
-    found = Memory(value._replace(node=Operand(root, run(value.count), None), home=root))
-    found.real = real.detach()
-    return found
+            views[0]._real_memory(None)
+    if memory.real is not None and memory.real.shape == value.shape:  # `.data` can change it.
+        root = private_root(memory.real.detach().movedim(value.axis, -1))
+        memory.value = value._replace(node=Operand(root, run(value.count), None), home=root)
+        for logits in views:
+            logits._known_rows = None
+
+
+def _is_worth_computing(memory: Memory, roots: set[Root]) -> bool:
+    value, weights = memory.value, sum(x.own_weight_bytes() for x in roots)
+    if memory.is_replayed and not weights:  # Its checkpoint may not have run again yet.
+        return False
+    if value.device != value.home.device and (weights or value.device.type == "cpu"):
+        return True  # The caller moved them to free the head's device.
+    held = weights + sum(x.source.inputs.nbytes for x in roots)
+    return memory.size * value.dtype.itemsize <= held

@@ -165,7 +165,7 @@ class _Runner:
         """The real logits are being made, so later readers should not multiply again."""
         for leaf in self.program.inputs:
             is_head = isinstance(leaf, Formula) and leaf.root.source.weight is not None
-            if is_head and not leaf.is_piece and leaf.root.options.memory_budget is None:  # type: ignore[union-attr]
+            if is_head and not leaf.is_piece:  # type: ignore[union-attr]
                 leaf.root.keep(is_wide=True)
 
     def forward(self, strip: Positions) -> tuple[Tensor, ...]:

@@ -17,7 +17,7 @@ from torch.nn import Parameter
 from tokenloss import torch_compat
 from tokenloss.checks import is_in_backward
 from tokenloss.lazy import dispatch, gradient, lifetime  # noqa: F401 (dispatch adds the methods)
-from tokenloss.lazy.autograd import add_hook
+from tokenloss.lazy.functions import guard_result, mark_input
 from tokenloss.lazy.gradient import Links
 from tokenloss.lazy.logits import Logits
 from tokenloss.lazy.memory import Claim, Layout, Memory
@@ -26,7 +26,7 @@ from tokenloss.lazy.pending import aten, is_copy
 from tokenloss.lazy.positions import run
 from tokenloss.lazy.real_gradient import job_maker
 from tokenloss.lazy.root import Root, clock
-from tokenloss.lazy.stored import note_view
+from tokenloss.lazy.stored import note_call, note_view
 from tokenloss.lazy.tracing import Tripwire, prepare_compiler
 from tokenloss.lazy.trees import found_in, replace
 from tokenloss.lazy.values import Value
@@ -229,6 +229,17 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         self._stand_in = view
         return super()._become(view)
 
+    def _move_to(self, real: Tensor) -> None:
+        """Leaves its memory and the other views of it, to stand for `real` alone."""
+        own = Memory(self._memory.value._replace(dtype=real.dtype, device=real.device))
+        own.layout, own.real = Layout.contiguous(real.shape), real
+        own.real_history, own.has_hidden_readers = torch_compat.history(real), True
+        own.edits = self._edits + 1  # Makes a later Function raise, since it would skip `real`.
+        if self._is_detached or not real.requires_grad:
+            own.value = own.value._replace(is_tracked=False, links={})
+        Logits.__init__(self, own, own.layout)
+        self._stand_in = None
+
     def _note_real_detach(self) -> None:
         """`detach_` will change the real tensor, from which older views take their gradient."""
         if self._real(None).requires_grad:
@@ -266,6 +277,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         if self._stand_in is not None or self._edits != memory.edits or memory.is_rewritten:
             raise _changed_in_place()
         node, memory.has_lazy_readers = self._own("grad_fn"), True
+        mark_input(self)
         if hasattr(node, "routes") or hasattr(node, "root"):
             node.job_for = job_maker(self)
 
@@ -304,12 +316,14 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
             self._edits = 0
             return
         ports: dict[Port, Port] = {}
+        mark = memory.marks.get(self._layout)
         node = with_ports(value.node, lambda port: ports.setdefault(port, Port(port)))
         Logits.__init__(self, Memory(value._replace(node=node, is_tracked=True, links={})), layout)
         self._memory.pair_with(memory)
         self._ports, self._edits = tuple(ports.values()), 0
         self._join_memory()
-        add_hook(self, lambda _: None)  # The Function's backward may want to read the gradient.
+        if not self._own("is_leaf"):
+            guard_result(self, mark)
 
 
 Logits._eager_class = LogitsTensor
@@ -324,6 +338,7 @@ def of_root(root: Root) -> Logits:
     if torch.compiler.is_compiling():
         prepare_compiler()
         return Logits(memory, memory.layout)
+    note_call()
     memory.is_from_function = torch_compat.is_inside_autograd_function()
     logits = LogitsTensor(memory, memory.layout)
     if root.port is not None:
