@@ -28,6 +28,7 @@ from tokenloss.lazy.nodes import Formula
 from tokenloss.lazy.observer import Observer
 from tokenloss.lazy.program import Described
 from tokenloss.lazy.root import Root, existing
+from tokenloss.lazy.stored import note_call
 from tokenloss.lazy.tensor import of_root
 from tokenloss.torch_compat import never_compiled_alone
 
@@ -84,6 +85,8 @@ def linear(
     """
     head = hidden, weight, bias, scale, softcap, vocab_size, low_rank, group, shard_sizes
     options = memory_budget, skip_masked, grad_samples, backend, accumulate, precision
+    if not torch.compiler.is_compiling():
+        note_call()
     return of_root(Root(*describe_head(*head, *options), Observer()))
 
 

@@ -13,6 +13,7 @@ from tokenloss import meter
 from tokenloss.lazy.autograd import as_tensor
 from tokenloss.lazy.observer import Observer
 from tokenloss.lazy.root import Root
+from tokenloss.lazy.stored import note_call
 from tokenloss.lazy.tensor import of_root
 from tokenloss.logits import Logits, describe_head
 from tokenloss.torch_compat import breaks_graph, is_managed_by_fsdp, may_break_graph
@@ -61,6 +62,7 @@ def _lazy_output(
 ) -> Any:
     source, settings = describe_head(hidden, weight, module.bias, **options)
     if not torch.compiler.is_compiling():
+        note_call()
         size = source.inputs.shape[:-1].numel() * source.classes
         is_trained = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
         source = source._replace(meter=meter.start_call(module, size, is_trained))

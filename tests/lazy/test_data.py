@@ -39,6 +39,23 @@ def assigned_to_a_view(z):
     return z, view
 
 
+def assigned_to_pieces(z):
+    pieces = z[0], z[:, -1], z[..., :5]
+    for piece in pieces:
+        piece.data = piece.data / 2
+    return z, *pieces
+
+
+def set_and_resized(z):
+    z = z.detach()
+    whole, first, second = z[:], z[0], z[1]
+    whole.set_(torch.ones(z.shape, dtype=z.dtype, device=z.device))
+    first.set_(torch.ones(2, 400, dtype=z.dtype, device=z.device))
+    second.resize_(2, 400)
+    second.mul_(3)
+    return z, z[2], whole, first, second
+
+
 def new_shape_and_dtype(z):
     z = z.detach()
     z.data = z.data[:, :3].float()
@@ -86,6 +103,8 @@ def optimised(z):
         restored,
         older_views,
         assigned_to_a_view,
+        assigned_to_pieces,
+        set_and_resized,
         new_shape_and_dtype,
         infinite_and_then_finite,
         made_a_leaf,

@@ -457,7 +457,8 @@ def test_logits_from_inference_mode_may_meet_a_learned_temperature():
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda z: pickle.loads(pickle.dumps(z))])
 def test_a_copy_has_the_values(duplicate):
     problem = problem_on(frozen=("hidden", "weight"))
-    torch.testing.assert_close(duplicate(problem.lazy()), problem.full())
+    found = duplicate([problem.lazy(), problem.lazy()[:, -1]])
+    torch.testing.assert_close(found, [problem.full(), problem.full()[:, -1]])
 
 
 @pytest.mark.parametrize("option", ["skip_masked", "accumulate", "overwrite"])

@@ -76,6 +76,7 @@ WRITES = {
     "a view": lambda g: g.view(-1, 400).clamp_(-1e-3, 1e-3),
     "all": lambda g: g.mul_(2),
     "data": lambda g: g.data[0].neg_(),
+    "new data": lambda g: setattr(g, "data", g.data.clamp(-1e-3, 1e-3)),
 }
 
 
@@ -102,6 +103,36 @@ def test_a_gradient_that_was_changed_can_be_changed_again(first, second):
         LOSSES["own pass"](z).sum().backward()
 
     compare(code)
+
+
+def by_grad(result, leaf, gradient):
+    return torch.autograd.grad(result, leaf, gradient)[0]
+
+
+def by_backward(result, leaf, gradient):
+    result.backward(gradient)
+    return leaf.grad
+
+
+@pytest.mark.parametrize("inner", [by_grad, by_backward])
+@pytest.mark.parametrize("forward", [lambda x: x, torch.clone, torch.round])
+@pytest.mark.parametrize("destination", [0, 1])
+def test_a_function_can_use_the_gradient_of_another(inner, forward, destination):
+    class Surrogate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, first, second):
+            ctx.save_for_backward(first, second.detach())
+            return forward(first)
+
+        @staticmethod
+        @torch.enable_grad()
+        def backward(ctx, gradient):
+            leaf = ctx.saved_tensors[0].detach().requires_grad_()
+            found = inner(leaf.tanh(), leaf, gradient)
+            return (None, found) if destination else (found, None)
+
+    for loss in LOSSES.values():
+        compare(lambda z, loss=loss: loss(Surrogate.apply(z, z * 3)).square().sum().backward())
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -90,3 +90,68 @@ def test_logits_computed_in_inference_mode_can_be_trained_against(head):
     scale = torch.ones(300, **OPTIONS, requires_grad=True)
     (stored * scale).sum().backward()
     torch.testing.assert_close(scale.grad, expected.sum(0))
+
+
+def train(head, before_backward=lambda *_: None, after_step=lambda *_: None):
+    """The callbacks get lazy and real logits. Returns how many roots are still alive."""
+    optimizer, roots = torch.optim.SGD(head.parameters(), 1.0), []
+    for _ in range(8):
+        hidden = torch.randn(200, 16, **OPTIONS)
+        logits, real = head(hidden), F.linear(hidden, head.weight)
+        roots.append(weakref.ref(logits._root))
+        before_backward(logits, real)
+        logits.logsumexp(-1).mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        after_step(logits, real)
+    del logits
+    gc.collect()
+    return sum(x() is not None for x in roots)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_running_cat_does_not_hold_every_call(head, order):
+    totals = [[], []]
+
+    def join(*pair):
+        for total, logits in zip(totals, pair, strict=True):
+            total[:] = [torch.cat([*total, logits[3:5].detach()][::order])]
+
+    assert train(head, join) <= 2
+    assert_same(*totals)
+
+
+@pytest.mark.parametrize("when", ["before_backward", "after_step"])
+def test_results_without_gradients_outlast_later_steps(head, when):
+    pairs = []
+
+    @torch.no_grad()
+    def store(*pair):
+        pairs.append([logits[3:5].softmax(-1) for logits in pair])
+
+    assert train(head, **{when: store}) == 1
+    assert_same(*zip(*pairs, strict=True))
+
+
+def test_the_unread_result_of_a_function_does_not_keep_the_old_weight(head):
+    module, results = torch.nn.Identity(), []
+    module.register_full_backward_hook(lambda *_: None)  # It wraps its input in a Function.
+    train(head, lambda logits, _: results.append(module(logits)))
+    assert [x._root.own_weight_bytes() for x in results] == [0] * 7 + [head.weight.nbytes]
+
+
+@pytest.mark.parametrize("metric", [lambda z: z[3:5].std(-1), lambda z: z.logsumexp(-1)])
+def test_a_metric_with_a_graph_does_not_hold_the_hidden_states(head, metric):
+    pairs = []
+    assert train(head, lambda *pair: pairs.append([metric(logits) for logits in pair])) == 0
+    torch.testing.assert_close(*zip(*pairs, strict=True))
+    with pytest.raises(RuntimeError, match="a second time"):
+        pairs[-1][0].sum().backward()
+
+
+@torch.no_grad()
+def test_offloading_does_not_delay_it(head):
+    with torch.autograd.graph.save_on_cpu():
+        found, expected, roots = run_batches(head, lambda z: z[-3:].clone())
+    assert len(roots) == 2
+    assert_same(found, expected)

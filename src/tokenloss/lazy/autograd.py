@@ -12,9 +12,10 @@ from torch import Tensor
 
 from tokenloss import torch_compat
 from tokenloss.lazy import gradient
+from tokenloss.lazy.functions import guard
 from tokenloss.lazy.logits import Logits
 from tokenloss.lazy.pending import Pending, Spec, unavailable
-from tokenloss.lazy.readable import Readable, passed_on
+from tokenloss.lazy.readable import Readable
 from tokenloss.lazy.real_gradient import RealGradient
 from tokenloss.lazy.rules import Call
 from tokenloss.lazy.trees import replace
@@ -129,7 +130,7 @@ def _leaf_gradient(logits: Any) -> Tensor | None:
     if type(found) is Pending and node is not None:
         real = RealGradient.of(logits)
         found = logits.grad = Readable.of(found, real and real.compute)
-        node.register_hook(lambda sent, _: tuple([passed_on(x) for x in sent]))
+        guard(node, logits)
     return found
 
 

@@ -143,6 +143,8 @@ def _in_place(call: Call) -> Logits | None:
             return logits
         # Reentrant checkpointing makes a leaf. Anyone else will want to read its gradient.
         return about_graph(call) if is_in_backward() else None
+    if call.name in names.REBINDING:
+        return None
     if name == "detach" and not logits._is_tracked:
         logits._root.hold_on()
         return logits
@@ -220,7 +222,8 @@ def _on_real(call: Call, everyone: list[Logits], is_in_place: bool) -> Any:
     args, kwargs = replace((call.args, call.kwargs), Logits, lambda x: x._real(call.name))
     if torch.compiler.is_compiling():
         return call.function(*args, **kwargs)
-    if call.name in ("assigning to data_", "requires_grad_") and isinstance(call.args[0], Logits):
+    is_alone = call.name in names.REBINDING or call.name == "requires_grad_"
+    if is_alone and isinstance(call.args[0], Logits):
         return _on_alias(call, args, kwargs)
     result = call.function(*args, **kwargs)
     for logits in everyone:

@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenloss.lazy.autograd import add_hook
 from tokenloss.lazy.logits import Logits
 from tokenloss.lazy.nodes import Port
 from tokenloss.lazy.pending import Pending, unavailable
@@ -21,9 +20,12 @@ def mark_input(logits: Any) -> None:
         node.metadata[__name__, logits._own("output_nr")] = mark
 
 
-def guard_result(logits: Any, mark: object) -> None:
-    """`logits` are a Function's result, and have the values of the inputs with this mark."""
-    node, ports = logits._own("grad_fn"), logits._ports
+def guard(node: Any, logits: Any) -> None:
+    """Checks where a Function's `node` sends the gradient of `logits`.
+
+    They are its result, or a leaf that its backward made from an input.
+    """
+    mark, ports = logits._mark, logits._ports
     is_source = [mark is not None and _mark_of(*edge) is mark for edge in node.next_functions]
 
     def checked(gradient: Tensor, may_stay_lazy: bool) -> Tensor:
@@ -38,7 +40,6 @@ def guard_result(logits: Any, mark: object) -> None:
             raise unavailable("an autograd.Function")
         return gradient.computed()
 
-    add_hook(logits, None)
     node.register_hook(lambda sent, _: tuple(map(checked, sent, is_source)))
 
 

@@ -26,6 +26,7 @@ from tokenloss.lazy.lifetime import when_freed
 from tokenloss.lazy.nodes import Leaf, Node, Operand, Port, leaves, step
 from tokenloss.lazy.pending import OwnPass, Parts, Pending, Spec, Work, added, parts_of
 from tokenloss.lazy.positions import run
+from tokenloss.lazy.readable import Readable
 from tokenloss.lazy.root import Root, private_root
 from tokenloss.lazy.shared import Read
 from tokenloss.lazy.strips import Job
@@ -165,6 +166,8 @@ def _sent(parts: Parts, routes: tuple[dict[Port, int], list[Spec]]) -> list[Tens
 
 def _arrived(ctx: Any, gradient: Tensor) -> Parts:
     """A real gradient becomes a job. `LogitsTensor` sets `ctx.job_for` if one may come."""
+    if isinstance(gradient, Readable):  # It was made for other logits, so its parts do not fit.
+        gradient = gradient.computed()
     parts = parts_of(gradient)
     if parts.real is None:
         return parts
@@ -215,6 +218,11 @@ class _RootNode(torch.autograd.Function):
             root.release()
             root.is_retained = torch_compat.backward_retains_graph()
             root.set_spent(not root.is_retained)
+            if not root.is_retained and root.source.weight is not None:
+                for reference in root.port.read_nodes:
+                    if (node := reference()) is not None and node.work is not None:
+                        # A metric that is kept with its graph must not keep the hidden states.
+                        torch_compat.after_backward(functools.partial(setattr, node, "work", None))
         Watch.backward_passes += 1
         return None, None, *(functools.reduce(added, found) if found else (None,) * 5)
 
@@ -289,6 +297,8 @@ class _ReadNode(torch.autograd.Function):
     def forward(ctx: Any, results: list[Tensor], work: Work, routes: Any, *links: Tensor) -> tuple:
         ctx.set_materialize_grads(False)
         ctx.work, ctx.routes, ctx.root_links = work, routes, _root_links(links)
+        for port in routes[0]:
+            port.read_nodes.append(weakref.ref(ctx))
         outputs = tuple([x.detach() for x in results])  # A view could not be changed in place.
         ctx.mark_non_differentiable(*[x for x in outputs if not x.is_floating_point()])
         return outputs

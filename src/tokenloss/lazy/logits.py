@@ -1,6 +1,7 @@
 """`Logits`: a view of lazy memory. It gives rules its value, and other code the real tensor."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -100,6 +101,10 @@ class Logits:
 
     def __hash__(self) -> int:
         return id(self)
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        self._prepare()
+        return copy.deepcopy(self._real("deepcopy"), memo)
 
     def __repr__(self) -> str:
         if self._memory.real is not None or self._has_few_classes():

@@ -64,7 +64,6 @@ SPECIAL_METHODS = [
             "array",
             "contains",
             "reversed",
-            "deepcopy",
             "reduce_ex",
         )
     ),
@@ -108,6 +107,9 @@ STRIDED = frozenset(("as_strided", "as_strided_", "as_strided_copy", "as_strided
 
 EXPORTS = frozenset(("numpy", "__array__", "__dlpack__"))
 """These give another library the memory itself, which it may write to unnoticed."""
+
+REBINDING = frozenset(("assigning to data_", "set_", "resize_", "resize_as_"))
+"""These give one tensor other memory or another size. Its older views stay as they were."""
 
 ADDRESSES = frozenset(("data_ptr", "storage"))
 

@@ -28,6 +28,7 @@ class Port:
 
     def __init__(self, parent: "Port | None" = None) -> None:
         self.parent = parent
+        self.read_nodes: list[Any] = [] if parent is None else parent.read_nodes  # weak references
 
 
 @traceable

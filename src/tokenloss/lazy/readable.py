@@ -39,6 +39,14 @@ class Readable(Pending):
     def parts(self) -> Parts:  # type: ignore[override]
         return parts_of(passed_on(self))
 
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.computed().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self.computed().data = values
+
     def was_written(self) -> bool:
         """A version would miss a write through `.data`, through NumPy or by a kernel."""
         if self._real is None:

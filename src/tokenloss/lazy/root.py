@@ -129,7 +129,7 @@ class Root:
         return filled(self.source.weight).nbytes if found is None or found.is_apart() else 0
 
     def hold_on(self) -> None:
-        """The caller has detached these logits, and so may want them in a later step."""
+        """The caller has these logits without a gradient, and may want them in a later step."""
         self.is_held = True
         self.set_spent(False)
 

@@ -7,7 +7,6 @@ hold the old weight too. A list of a few tokens' logits from every batch would h
 import contextlib
 import functools
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -19,45 +18,49 @@ from tokenloss.lazy.memory import Memory
 from tokenloss.lazy.nodes import Operand, leaves
 from tokenloss.lazy.positions import run
 from tokenloss.lazy.root import Root, private_root
-from tokenloss.torch_compat import breaks_graph, has_saved_tensor_hooks, is_inside_autograd_function
+from tokenloss.torch_compat import breaks_graph, checkpoint_depth, is_inside_autograd_function
 
 
 class _Turns:
-    """Looks at each memory once, two turns of a loop after it was made.
+    """Looks at lazy logits once, two turns of a loop after the oldest call that they depend on.
 
     Newer logits are left alone, since a loop's variables last until its next turn.
     """
 
     def __init__(self) -> None:
-        self.recent: weakref.WeakValueDictionary[int, Logits] = weakref.WeakValueDictionary()
-        self._older: Sequence[weakref.ref[Logits]] = []
-        self._judged: weakref.WeakSet[Memory] = weakref.WeakSet()
+        self.waiting: weakref.WeakValueDictionary[int, Logits] = weakref.WeakValueDictionary()
+        self._seen: weakref.WeakSet[Root] = weakref.WeakSet()  # in an earlier turn
 
     def advance(self) -> None:
-        older, self._older = self._older, self.recent.valuerefs()
-        self.recent.clear()
         views: dict[Memory, list[Logits]] = {}
-        for at, reference in enumerate((*older, *self._older)):
-            if (logits := reference()) is None or logits._memory in self._judged:
-                continue
-            if at < len(older) or logits._memory in views:
+        for reference in self.waiting.valuerefs():
+            if (logits := reference()) is not None:
                 views.setdefault(logits._memory, []).append(logits)
-        if views and self is _calls and _may_be_checkpointed():
-            self._older = [x for x in (*older, *self._older) if x() is not None]
+        if not views:
             return
-        self._judged.update(views)
+        roots = {memory: set(own[0]._roots) for memory, own in views.items()}
+        due = [x for x in views if any(root in self._seen for root in roots[x])]
         for memory, own in views.items():
-            _free_heads(memory, own)
+            self._seen.update(roots[memory])
+            if not all(x._own("requires_grad") for x in own):  # as if they were detached
+                for root in roots[memory]:
+                    root.hold_on()
+        if self is _calls and _may_be_checkpointed():
+            return
+        for memory in due:
+            for logits in views[memory]:
+                self.waiting.pop(id(logits), None)  # Another thread may have been first.
+            _free_heads(memory, views[memory])
 
 
 _steps, _calls = _Turns(), _Turns()  # of optimisers, and of heads
-note_call = _calls.advance
+note_call = _calls.advance  # before the call makes its root, which drops old copies of the weight
 _optimizers: set[int] = set()  # When one of them steps again, a new step has begun.
 
 
 def note_view(logits: Logits) -> None:
     _listen_to_optimizers()
-    _steps.recent[id(logits)] = _calls.recent[id(logits)] = logits
+    _steps.waiting[id(logits)] = _calls.waiting[id(logits)] = logits
 
 
 @functools.cache
@@ -75,7 +78,7 @@ def _before_step(optimizer: Any, *_: Any) -> None:
 
 def _may_be_checkpointed() -> bool:
     """Both runs of a checkpoint must find the same memories real, so the next turn must wait."""
-    return is_in_backward() or has_saved_tensor_hooks() or is_inside_autograd_function()
+    return is_in_backward() or checkpoint_depth() > 0 or is_inside_autograd_function()
 
 
 def _free_heads(memory: Memory, views: list[Logits]) -> None:

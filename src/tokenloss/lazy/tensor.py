@@ -17,7 +17,8 @@ from torch.nn import Parameter
 from tokenloss import torch_compat
 from tokenloss.checks import is_in_backward
 from tokenloss.lazy import dispatch, gradient, lifetime  # noqa: F401 (dispatch adds the methods)
-from tokenloss.lazy.functions import guard_result, mark_input
+from tokenloss.lazy.autograd import add_hook
+from tokenloss.lazy.functions import guard, mark_input
 from tokenloss.lazy.gradient import Links
 from tokenloss.lazy.logits import Logits
 from tokenloss.lazy.memory import Claim, Layout, Memory
@@ -26,7 +27,7 @@ from tokenloss.lazy.pending import aten, is_copy
 from tokenloss.lazy.positions import run
 from tokenloss.lazy.real_gradient import job_maker
 from tokenloss.lazy.root import Root, clock
-from tokenloss.lazy.stored import note_call, note_view
+from tokenloss.lazy.stored import note_view
 from tokenloss.lazy.tracing import Tripwire, prepare_compiler
 from tokenloss.lazy.trees import found_in, replace
 from tokenloss.lazy.values import Value
@@ -68,6 +69,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         self._edits = self._memory.edits  # how many of them its own history includes
         self._stand_in: Logits | None = None  # which has the history that this tensor cannot take
         self._retainer: Any = None
+        self._mark: object = None  # of the Function's input whose values it has; see `functions.py`
         self._known_state = False, 0
         self._made_at = clock.now = SimpleNamespace(count=clock.now.count + 1)
         self._join_memory()
@@ -322,8 +324,10 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         self._memory.pair_with(memory)
         self._ports, self._edits = tuple(ports.values()), 0
         self._join_memory()
+        self._mark = mark
         if not self._own("is_leaf"):
-            guard_result(self, mark)
+            add_hook(self, None)
+            guard(self._own("grad_fn"), self)
 
 
 Logits._eager_class = LogitsTensor
@@ -338,7 +342,6 @@ def of_root(root: Root) -> Logits:
     if torch.compiler.is_compiling():
         prepare_compiler()
         return Logits(memory, memory.layout)
-    note_call()
     memory.is_from_function = torch_compat.is_inside_autograd_function()
     logits = LogitsTensor(memory, memory.layout)
     if root.port is not None:
