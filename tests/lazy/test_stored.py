@@ -149,6 +149,18 @@ def test_a_metric_with_a_graph_does_not_hold_the_hidden_states(head, metric):
         pairs[-1][0].sum().backward()
 
 
+def test_a_result_serves_another_operand_after_the_heads_backward(head):
+    hidden = torch.randn(200, 16, **OPTIONS)
+    scales = torch.rand(300, **OPTIONS, requires_grad=True)
+
+    def gradient(logits):
+        result = (logits.sin() * scales).sum()
+        logits.logsumexp(-1).mean().backward()
+        return torch.autograd.grad(result, scales)
+
+    torch.testing.assert_close(gradient(head(hidden)), gradient(F.linear(hidden, head.weight)))
+
+
 @torch.no_grad()
 def test_offloading_does_not_delay_it(head):
     with torch.autograd.graph.save_on_cpu():

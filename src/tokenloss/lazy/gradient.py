@@ -297,7 +297,8 @@ class _ReadNode(torch.autograd.Function):
     def forward(ctx: Any, results: list[Tensor], work: Work, routes: Any, *links: Tensor) -> tuple:
         ctx.set_materialize_grads(False)
         ctx.work, ctx.routes, ctx.root_links = work, routes, _root_links(links)
-        for port in routes[0]:
+        port, *others = routes[0]
+        if not others:  # With several roots, it may still be needed after the backward of one.
             port.read_nodes.append(weakref.ref(ctx))
         outputs = tuple([x.detach() for x in results])  # A view could not be changed in place.
         ctx.mark_non_differentiable(*[x for x in outputs if not x.is_floating_point()])

@@ -24,11 +24,13 @@ class Port:
 
     A custom `autograd.Function` that passes lazy logits on gives them new ports, so that their
     gradient goes through it. Beyond that Function, it is sent on to the `parent`.
+
+    `read_nodes` are weak references to the autograd nodes of the readers that have no other root.
     """
 
     def __init__(self, parent: "Port | None" = None) -> None:
         self.parent = parent
-        self.read_nodes: list[Any] = [] if parent is None else parent.read_nodes  # weak references
+        self.read_nodes: list[Any] = [] if parent is None else parent.read_nodes
 
 
 @traceable

@@ -48,8 +48,9 @@ class _Turns:
         if self is _calls and _may_be_checkpointed():
             return
         for memory in due:
-            for logits in views[memory]:
-                self.waiting.pop(id(logits), None)  # Another thread may have been first.
+            for logits in views[memory]:  # After two steps, there is no need to count calls.
+                self.waiting.pop(id(logits), None)
+                _calls.waiting.pop(id(logits), None)
             _free_heads(memory, views[memory])
 
 
