@@ -42,20 +42,21 @@ class _Turns:
         due = [x for x in views if any(root in self._seen for root in roots[x])]
         for memory, own in views.items():
             self._seen.update(roots[memory])
-            if not all(x._own("requires_grad") for x in own):  # as if they were detached
+            # Results made under `no_grad` must outlast later steps, as detached logits do.
+            if not all(x._own("requires_grad") for x in own):
                 for root in roots[memory]:
                     root.hold_on()
         if self is _calls and _may_be_checkpointed():
             return
         for memory in due:
-            for logits in views[memory]:  # After two steps, there is no need to count calls.
+            for logits in views[memory]:
                 self.waiting.pop(id(logits), None)
-                _calls.waiting.pop(id(logits), None)
+                _calls.waiting.pop(id(logits), None)  # A later call would find nothing new.
             _free_heads(memory, views[memory])
 
 
 _steps, _calls = _Turns(), _Turns()  # of optimisers, and of heads
-note_call = _calls.advance  # before the call makes its root, which drops old copies of the weight
+note_call = _calls.advance  # Run it before making a root, which drops old copies of the weight.
 _optimizers: set[int] = set()  # When one of them steps again, a new step has begun.
 
 

@@ -69,7 +69,7 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         self._edits = self._memory.edits  # how many of them its own history includes
         self._stand_in: Logits | None = None  # which has the history that this tensor cannot take
         self._retainer: Any = None
-        self._mark: object = None  # of the Function's input whose values it has; see `functions.py`
+        self._mark: object = None  # If a Function returned it, the mark of that Function's input.
         self._known_state = False, 0
         self._made_at = clock.now = SimpleNamespace(count=clock.now.count + 1)
         self._join_memory()
