@@ -37,18 +37,20 @@ def about_graph(call: Call) -> Any:
         return _gradients(*call.args, **call.kwargs)
     if name == "backward":
         return _backward(function, call.args, call.kwargs)
-    if name == "grad" and (retainer := getattr(call.args[0], "_retainer", None)) is not None:
-        if len(call.args) == 1:
-            return retainer.read(call.args[0])
-        retainer.grad = call.args[1]
-        return None
-    if name == "retains_grad" and getattr(call.args[0], "_retainer", None) is not None:
-        return True
-    if name == "grad" and len(call.args) == 1 and _is_own_leaf(call.args[0]):
-        return _leaf_gradient(call.args[0])
     args, kwargs = call.args, call.kwargs
+    retainer = getattr(args[0], "_retainer", None)
+    if name == "retains_grad" and retainer is not None:
+        return True
+    if name == "grad" and retainer is not None:
+        if len(args) == 1:
+            return retainer.read(args[0])
+        retainer.grad = args[1]
+        return None
+    is_leaf_grad = name == "grad" and _is_own_leaf(args[0])
+    if is_leaf_grad and len(args) == 1:
+        return _leaf_gradient(args[0])
     # PyTorch asks about this very tensor, not about the one that has its history.
-    is_own = (name == "grad" and _is_own_leaf(args[0])) or not torch_compat.has_torch_function()
+    is_own = is_leaf_grad or not torch_compat.has_torch_function()
     # Autograd clears the hooks of a tensor that a custom Function has marked dirty.
     is_dirty = name == "_backward_hooks" and args[1:] == (None,)
     if is_dirty and torch_compat.has_torch_function():
@@ -74,7 +76,10 @@ def about_graph(call: Call) -> Any:
 
 
 def add_hook(logits: Any, hook: Callable[[Tensor], Any] | None) -> Any:
-    """`hook` gets a gradient that is computed if it is used. With None, the next node does."""
+    """Gives `hook` a gradient that is computed if it is used.
+
+    With no hook, that gradient goes to the backward of the Function that returned `logits`.
+    """
     known, accumulates = RealGradient.of(logits), logits._root.options.accumulate
     is_base, view_hooks = logits._is_base(), logits._memory.view_hooks
 
@@ -125,7 +130,7 @@ def _is_own_leaf(logits: Any) -> bool:
 
 
 def _leaf_gradient(logits: Any) -> Tensor | None:
-    """For a Function whose backward has run a backward of its own, as a checkpoint's does."""
+    """The `.grad` of a leaf. A Function reads it after an inner backward, as a checkpoint does."""
     found, node = logits._own("grad"), torch_compat.running_node()
     if type(found) is Pending and node is not None:
         real = RealGradient.of(logits)

@@ -237,7 +237,7 @@ def _on_real(call: Call, everyone: list[Logits], is_in_place: bool) -> Any:
 
 
 def _on_alias(call: Call, args: tuple, kwargs: dict[str, Any]) -> Any:
-    """For a change of one tensor that its older views must not see."""
+    """Runs the call on a new alias of the real tensor, so that older views do not change."""
     logits, real = call.args[0], args[0]
     if not real.requires_grad:
         real = real.detach()

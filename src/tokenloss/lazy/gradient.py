@@ -35,7 +35,7 @@ from tokenloss.lazy.whole import differentiate_whole
 Links = dict[Port, Tensor]
 """For each port, the link that leads to it."""
 
-_marks = random.Random(0)
+_random = random.Random(0)
 
 
 def as_job(work: Work) -> Job:
@@ -250,8 +250,8 @@ class _Fork(torch.autograd.Function):
     """Several branches of one head's logits, which have met in one expression.
 
     Their gradients are never computed apart, so the first branch carries them all. That is right
-    only where the branches have joined again. Each gets a random mark, and the marks add up to 0.
-    So a hook can tell whether it sees a true gradient.
+    only where the branches have joined again. Each gets a random `imbalance`, and these add up to
+    0. So a hook sees a true gradient only if its imbalance is 0.
     """
 
     @staticmethod
@@ -266,8 +266,8 @@ class _Fork(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple:
         if gradient is None:
             return (None,) * (1 + len(ctx.specs))
-        marks = [_marks.getrandbits(64) for _ in ctx.specs[1:]]
-        shares = [Parts(imbalance={ctx.port: x}) for x in (-sum(marks), *marks)]
+        others = [_random.getrandbits(64) for _ in ctx.specs[1:]]
+        shares = [Parts(imbalance={ctx.port: x}) for x in (-sum(others), *others)]
         shares[0] = shares[0].plus(parts_of(gradient))
         return None, *[Pending.make(*pair) for pair in zip(ctx.specs, shares, strict=True)]
 
@@ -298,7 +298,7 @@ class _ReadNode(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.work, ctx.routes, ctx.root_links = work, routes, _root_links(links)
         port, *others = routes[0]
-        if not others:  # With several roots, it may still be needed after the backward of one.
+        if not others:  # A reader of two roots must outlast the backward of the first.
             port.read_nodes.append(weakref.ref(ctx))
         outputs = tuple([x.detach() for x in results])  # A view could not be changed in place.
         ctx.mark_non_differentiable(*[x for x in outputs if not x.is_floating_point()])

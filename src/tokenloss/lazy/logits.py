@@ -20,7 +20,6 @@ from tokenloss.lazy.rules import Call, by_rule
 from tokenloss.lazy.values import Value, cast
 from tokenloss.torch_compat import (
     break_graph,
-    history,
     never_compiled_alone,
     recording,
     surely,
@@ -241,8 +240,8 @@ class Logits:
                 memory.real = reading.real_memory(self._of_base(memory.hooked_links))
             if not torch.compiler.is_compiling():
                 # `rejoin` gives a tensor that is not a view. Hooks on a view can miss gradients.
-                memory.real = gradient.rejoin(memory.real, memory.real.detach())
-                memory.real_history, memory.has_lazy_readers = history(memory.real), had_readers
+                memory.set_real(gradient.rejoin(memory.real, memory.real.detach()))
+                memory.has_lazy_readers = had_readers
                 memory.view_hooks.clear()
         if self._known_real is None or self._known_real[0] != _REAL:
             with _recording():

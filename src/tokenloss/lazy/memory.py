@@ -83,7 +83,7 @@ class Memory:
         has_lazy_readers: whether a gradient may come that does not pass through `real`.
         has_hidden_readers: whether a write without gradients has followed a reader. Our history
             then starts anew, unlike that of real logits, so a new hook would miss that reader.
-        marks: for each layout, the mark of the Function's input whose values it has. See
+        marks: for each layout, which input of a custom Function has the same values. See
             `functions.py`.
         is_base_detached: whether `detach_` has been called on the base.
         is_from_function: whether a custom `autograd.Function` computed it.
@@ -112,6 +112,10 @@ class Memory:
     def is_rewritten(self) -> bool:
         """Whether autograd has recorded a change in place to the real tensor."""
         return self.real is not None and history(self.real) is not self.real_history
+
+    def set_real(self, real: Tensor) -> None:
+        """`is_rewritten` will compare with the history that `real` has now."""
+        self.real, self.real_history = real, history(real)
 
     def drop_history_with_claim(self) -> None:
         """A detached view holds this memory, but must not hold the model's activations."""

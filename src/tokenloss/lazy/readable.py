@@ -98,7 +98,7 @@ def _refuse(_: Parts) -> Tensor:
 
 
 def passed_on(gradient: Tensor) -> Tensor:
-    """What autograd gets in place of a readable gradient, so that its sums compute nothing."""
+    """Turns a readable gradient back into a pending one, which autograd can add at no cost."""
     if not isinstance(gradient, Readable):
         return gradient
     if gradient._parts is None or gradient.was_written():

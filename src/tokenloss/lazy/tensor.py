@@ -232,10 +232,10 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
         return super()._become(view)
 
     def _move_to(self, real: Tensor) -> None:
-        """Leaves its memory and the other views of it, to stand for `real` alone."""
+        """From now on this tensor stands for `real`. Other views keep the old memory."""
         own = Memory(self._memory.value._replace(dtype=real.dtype, device=real.device))
-        own.layout, own.real = Layout.contiguous(real.shape), real
-        own.real_history, own.has_hidden_readers = torch_compat.history(real), True
+        own.layout, own.has_hidden_readers = Layout.contiguous(real.shape), True
+        own.set_real(real)
         own.edits = self._edits + 1  # Makes a later Function raise, since it would skip `real`.
         if self._is_detached or not real.requires_grad:
             own.value = own.value._replace(is_tracked=False, links={})
@@ -310,8 +310,8 @@ class LogitsTensor(Logits, Tensor):  # type: ignore[misc, override]
             # The Function's backward expects the whole gradient of what its forward computed.
             real = self._real("an autograd.Function").contiguous()
             own = Memory(memory.value._replace(is_tracked=True, links={}))
-            own.layout, own.real = layout, gradient.rejoin(self, real.detach())
-            own.real_history = torch_compat.history(own.real)
+            own.layout = layout
+            own.set_real(gradient.rejoin(self, real.detach()))
             if memory.real is None or real.untyped_storage() is not memory.real.untyped_storage():
                 own.pair_with(memory)
             Logits.__init__(self, own, layout)
